@@ -1,0 +1,74 @@
+use crate::{BoxFuture, Error, Result};
+
+/// What user code with no value may return: `()`, or a `Result<(), E>`.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not `()` or `Result<(), E>`",
+    note = "end the body with `;` to discard its value"
+)]
+pub trait Outcome: 'static {
+    fn into_result(self) -> Result<()>;
+}
+
+impl Outcome for () {
+    #[inline]
+    fn into_result(self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl<E: Into<Error> + 'static> Outcome for Result<(), E> {
+    fn into_result(self) -> Result<()> {
+        self.map_err(Into::into)
+    }
+}
+
+/// A disposer or a timer's callback: a closure with no parameters, sync or async, that returns `()`
+/// or a `Result<(), E>`. `M` only tells those forms apart.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a disposer or a timer's callback",
+    note = "write `move || {{ … }}` or `move || async move {{ … }}`, returning `()` or `Result<(), E>`",
+    note = "the body given to `ctx.effect` must return such a closure"
+)]
+pub trait Callback<M>: Send + 'static {
+    /// Runs the synchronous part, and returns the rest.
+    #[doc(hidden)]
+    fn call(self) -> Result<Option<BoxFuture<'static, Result<()>>>>;
+}
+
+#[diagnostic::do_not_recommend]
+impl<F, R> Callback<fn() -> R> for F
+where
+    F: FnOnce() -> R + Send + 'static,
+    R: Outcome,
+{
+    #[inline]
+    fn call(self) -> Result<Option<BoxFuture<'static, Result<()>>>> {
+        self().into_result().map(|()| None)
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<F, Fut> Callback<(Fut,)> for F
+where
+    F: FnOnce() -> Fut + Send + 'static,
+    Fut: Future<Output: Outcome> + Send + 'static,
+{
+    fn call(self) -> Result<Option<BoxFuture<'static, Result<()>>>> {
+        let future = self();
+        Ok(Some(Box::pin(async { future.await.into_result() })))
+    }
+}
+
+/// Runs a callback to its end.
+pub(super) async fn complete<M>(callback: impl Callback<M>) -> Result<()> {
+    match Error::catch(|| callback.call())? {
+        Some(mut rest) => {
+            let contained = |cx: &mut std::task::Context<'_>| {
+                let poll = Error::catch(|| Ok(rest.as_mut().poll(cx)));
+                poll.unwrap_or_else(|panic| std::task::Poll::Ready(Err(panic)))
+            };
+            std::future::poll_fn(contained).await
+        }
+        None => Ok(()),
+    }
+}

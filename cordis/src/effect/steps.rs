@@ -1,0 +1,167 @@
+use std::convert::Infallible;
+use std::panic::Location;
+use std::sync::Arc;
+
+use futures_channel::oneshot::{self, Receiver};
+use parking_lot::Mutex;
+
+use super::callback::complete;
+use super::{Unclaimed, undo_by};
+use crate::kernel::{EffectKind, Frame, Work};
+use crate::util::opaque_debug;
+use crate::{BoxFuture, Callback, CancelToken, Context, Effect, KernelError, Result, Stage};
+
+/// Collects the disposers of an effect that is made in steps. See [`Context::effect_in_steps`].
+pub struct Steps {
+    effect: Effect,
+    shared: Arc<Shared>,
+}
+
+opaque_debug!(Steps);
+
+#[derive(Default)]
+struct Shared {
+    /// Not yet polled, so none has begun.
+    disposers: Mutex<Vec<BoxFuture<'static, Result<()>>>>,
+    /// The effect is being undone.
+    stop: CancelToken,
+    /// The body has reached the end of a step since then.
+    stopped: CancelToken,
+}
+
+impl Steps {
+    /// Ends a step, and keeps `disposer` to undo it. If the effect is being undone, the future
+    /// never ends and the body is dropped, so that no further step starts.
+    #[must_use = "await this, so that the body can stop here"]
+    pub fn defer<M: 'static>(&self, disposer: impl Callback<M>) -> impl Future<Output = ()> + Send {
+        self.shared.disposers.lock().push(Box::pin(complete(disposer)));
+        async {
+            if self.shared.stop.is_cancelled() {
+                self.shared.stopped.cancel();
+                std::future::pending::<()>().await;
+            }
+        }
+    }
+
+    /// Ends a step whose disposer is another effect. That effect leaves its own place in the
+    /// fiber's order, and is undone at this one.
+    #[must_use = "await this, so that the body can stop here"]
+    pub fn adopt(&self, effect: Effect) -> impl Future<Output = ()> + Send {
+        let Effect { load, id } = &self.effect;
+        if Arc::ptr_eq(load, &effect.load)
+            && let Some(entry) = load.effects.lock().entries.get_mut(effect.id)
+        {
+            entry.adopter = *id;
+        }
+        self.defer(move || effect.dispose())
+    }
+}
+
+impl Shared {
+    /// Runs the disposers, newest first. The first error is returned, and later ones are reported.
+    async fn roll_back(&self, effect: &Effect, site: &'static Location<'static>) -> Result<()> {
+        let mut outcome = Ok(());
+        while let Some(disposer) = { self.disposers.lock().pop() } {
+            match disposer.await {
+                Err(error) if outcome.is_err() => effect.load.report(Stage::Disposer, site, error),
+                Err(error) => outcome = Err(error),
+                Ok(()) => {}
+            }
+        }
+        outcome
+    }
+}
+
+/// An effect whose body may still be running. Awaiting it gives the effect once the body has
+/// ended, or the body's error, which is otherwise reported.
+pub struct Staged {
+    effect: Effect,
+    failure: Receiver<Unclaimed>,
+}
+
+opaque_debug!(Staged);
+
+impl Staged {
+    /// The effect, which can be disposed before its body has ended.
+    pub fn effect(&self) -> &Effect {
+        &self.effect
+    }
+}
+
+impl IntoFuture for Staged {
+    type Output = Result<Effect>;
+    type IntoFuture = BoxFuture<'static, Result<Effect>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async {
+            self.failure.await.map_or(Ok(()), Unclaimed::claim)?;
+            self.effect.registered().map_err(KernelError::into)
+        })
+    }
+}
+
+impl Context {
+    /// An effect with an async body, which yields a disposer after each of its steps. It starts at
+    /// once.
+    ///
+    /// If the body fails, the steps so far are undone in reverse. If the effect is undone
+    /// meanwhile, the step in progress ends, no further step starts, and all are undone.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() {
+    /// let root = cordis::Root::tokio();
+    /// let staged = root.effect_in_steps(|steps| async move {
+    ///     println!("connected");
+    ///     steps.defer(|| println!("disconnected")).await;
+    ///     Err("the login failed".into())
+    /// });
+    /// assert_eq!(staged.await.unwrap_err().to_string(), "the login failed");
+    /// # }
+    /// ```
+    #[track_caller]
+    pub fn effect_in_steps<Fut>(&self, body: impl FnOnce(Steps) -> Fut + Send + 'static) -> Staged
+    where
+        Fut: Future<Output = Result<()>> + Send + 'static,
+    {
+        let site = Location::caller();
+        let shared = Arc::new(Shared::default());
+        let (running, body_ended) = oneshot::channel::<Infallible>();
+        let Ok(effect) = self.register(EffectKind::Custom, "effect", |id| {
+            let (shared, effect) = (shared.clone(), Effect { load: self.load.clone(), id });
+            Ok::<_, Infallible>(undo_by(move || async move {
+                shared.stop.cancel();
+                body_ended.await.ok();
+                shared.roll_back(&effect, site).await
+            }))
+        });
+        let (sender, failure) = oneshot::channel();
+        if effect.id != 0 {
+            let steps = Steps { effect: effect.clone(), shared: shared.clone() };
+            let (stopped, own) = (shared.stopped.clone(), effect.clone());
+            let run = async move { stopped.until_cancelled(body(steps)).await.unwrap_or(Ok(())) };
+            let frame = Frame::effect(&self.load, effect.id);
+            Work::new(frame, Box::pin(run)).launch(self.kernel(), move |ended| {
+                drop(running);
+                if let Some(Err(error)) = ended {
+                    let error = Unclaimed::new(&own.load, Stage::Setup, site, error);
+                    own.undo_then(site, move || drop(sender.send(error)));
+                }
+            });
+        }
+        Staged { effect, failure }
+    }
+}
+
+impl Effect {
+    /// Undoes the effect, reports a failure to do so, and calls `then`.
+    fn undo_then(self, site: &'static Location<'static>, then: impl FnOnce() + Send + 'static) {
+        let disposal = self.dispose();
+        let undo = Work::new(Frame::BOUNDARY, Box::pin(async { Ok(disposal.await?) }));
+        undo.launch(&self.load.kernel.clone(), move |ended| {
+            if let Some(Err(error)) = ended {
+                self.load.report(Stage::Disposer, site, error);
+            }
+            then();
+        });
+    }
+}

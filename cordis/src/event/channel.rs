@@ -1,0 +1,188 @@
+//! Where listeners are kept: one copy-on-write list for each event in each scope.
+
+use std::any::{Any, TypeId};
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::panic::Location;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use arc_swap::{ArcSwapOption, Guard};
+use parking_lot::Mutex;
+
+use crate::context::ListenerFilter;
+use crate::lease::{Leases, Registration};
+use crate::scope::ScopeNode;
+use crate::{Context, Effect, Event, Lease};
+
+/// Sorts listeners: by priority, then by order of registration.
+pub(super) type Rank = (Reverse<i32>, i64);
+
+/// One listener. `C` is the `dyn Fn` of its event's mode.
+pub(super) struct Subscriber<C: ?Sized> {
+    pub(super) call: Box<C>,
+    pub(super) ctx: Context,
+    pub(super) effect: u64,
+    pub(super) site: &'static Location<'static>,
+    pub(super) rank: Rank,
+    pub(super) once: bool,
+    pub(super) global: bool,
+    pub(super) leases: Arc<Leases>,
+    pub(super) channel: Arc<Channel<C>>,
+}
+
+impl<C: ?Sized + Send + Sync> Subscriber<C> {
+    /// Whether a synchronous call may start now.
+    #[inline]
+    pub(super) fn admit(&self, filter: Option<&ListenerFilter>) -> bool {
+        !self.leases.is_closed() && self.passes(filter) && (!self.once || self.claim())
+    }
+
+    /// A lease, if an async call may start now.
+    #[inline]
+    pub(super) fn admit_async(&self, filter: Option<&ListenerFilter>) -> Option<Lease> {
+        let lease = self.leases.acquire()?;
+        (self.passes(filter) && (!self.once || self.claim())).then_some(lease)
+    }
+
+    #[inline]
+    fn passes(&self, filter: Option<&ListenerFilter>) -> bool {
+        filter.is_none_or(|filter| self.global || filter(&self.ctx))
+    }
+
+    /// Removes a `once` listener. Of several dispatches, one gets true.
+    fn claim(&self) -> bool {
+        let claimed = self.leases.close();
+        if claimed {
+            self.channel.remove(self.rank);
+        }
+        claimed
+    }
+
+    /// Ends the effect of a `once` listener, now that its call is over.
+    #[inline]
+    pub(super) fn called(&self) {
+        if self.once {
+            Effect { load: self.ctx.load.clone(), id: self.effect }.dispose();
+        }
+    }
+}
+
+impl<C: ?Sized + Send + Sync> Registration for Subscriber<C> {
+    fn hide(&self) {
+        self.claim();
+    }
+
+    fn leases(&self) -> &Arc<Leases> {
+        &self.leases
+    }
+}
+
+pub(super) type List<C> = Vec<Arc<Subscriber<C>>>;
+
+pub(super) struct Channel<C: ?Sized> {
+    subscribers: Mutex<Subscribers<C>>,
+    len: AtomicUsize,
+    /// Built by the first dispatch after a change, so that many registrations don't each copy it.
+    list: ArcSwapOption<List<C>>,
+}
+
+struct Subscribers<C: ?Sized> {
+    by_rank: BTreeMap<Rank, Arc<Subscriber<C>>>,
+    listed: bool,
+}
+
+impl<C: ?Sized> Channel<C> {
+    pub(super) fn insert(&self, subscriber: Arc<Subscriber<C>>) {
+        self.edit(|by_rank| by_rank.insert(subscriber.rank, subscriber));
+    }
+
+    fn remove(&self, rank: Rank) {
+        self.edit(|by_rank| by_rank.remove(&rank));
+    }
+
+    fn edit<R>(&self, edit: impl FnOnce(&mut BTreeMap<Rank, Arc<Subscriber<C>>>) -> R) -> R {
+        let mut subscribers = self.subscribers.lock();
+        let result = edit(&mut subscribers.by_rank);
+        self.len.store(subscribers.by_rank.len(), SeqCst);
+        let outdated = std::mem::take(&mut subscribers.listed).then(|| self.list.swap(None));
+        drop(subscribers);
+        drop(outdated);
+        result
+    }
+
+    #[inline]
+    fn snapshot(&self) -> Snapshot<C> {
+        let list = self.list.load();
+        if list.is_some() { Snapshot(list) } else { self.rebuild() }
+    }
+
+    #[cold]
+    fn rebuild(&self) -> Snapshot<C> {
+        let mut subscribers = self.subscribers.lock();
+        if !std::mem::replace(&mut subscribers.listed, true) {
+            self.list.store(Some(Arc::new(subscribers.by_rank.values().cloned().collect())));
+        }
+        Snapshot(self.list.load())
+    }
+}
+
+/// The listeners of one dispatch, in order. Reading it writes to no memory that threads share.
+pub(super) struct Snapshot<C: ?Sized>(Guard<Option<Arc<List<C>>>>);
+
+impl<C: ?Sized> Snapshot<C> {
+    /// The list in a form that may be held across an `.await`.
+    pub(super) fn into_shared(self) -> Option<Arc<List<C>>> {
+        Guard::into_inner(self.0)
+    }
+}
+
+impl<C: ?Sized> Deref for Snapshot<C> {
+    type Target = [Arc<Subscriber<C>>];
+
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        self.0.as_deref().map_or(&[], Vec::as_slice)
+    }
+}
+
+impl ScopeNode {
+    /// `C` names the event among its parameters, so it serves as the key.
+    pub(super) fn channel<C: ?Sized + Send + Sync + 'static>(&self) -> Option<Arc<Channel<C>>> {
+        let make = || -> Arc<dyn Any + Send + Sync> {
+            Arc::new(Channel::<C> {
+                subscribers: Mutex::new(Subscribers { by_rank: BTreeMap::new(), listed: false }),
+                len: AtomicUsize::new(0),
+                list: ArcSwapOption::empty(),
+            })
+        };
+        self.channels.get_or_insert(TypeId::of::<C>(), make).clone().downcast().ok()
+    }
+
+    /// The channels, here and above, that have a listener.
+    #[inline]
+    fn heard_by<C: ?Sized + 'static>(&self) -> impl Iterator<Item = &Channel<C>> {
+        self.lineage()
+            .filter_map(|scope| scope.channels.get(TypeId::of::<C>())?.downcast_ref::<Channel<C>>())
+            .filter(|channel| channel.len.load(SeqCst) > 0)
+    }
+
+    #[inline]
+    pub(crate) fn has_listeners<E: Event>(&self) -> bool {
+        self.heard_by::<super::listen::EmitFn<E>>().next().is_some()
+    }
+
+    #[inline]
+    pub(super) fn snapshot<C: ?Sized + 'static>(&self) -> Option<Snapshot<C>> {
+        let mut channels = self.heard_by::<C>();
+        let nearest = channels.next()?.snapshot();
+        let Some(second) = channels.next() else { return Some(nearest) };
+        let mut merged = nearest.to_vec();
+        for channel in [second].into_iter().chain(channels) {
+            merged.extend_from_slice(&channel.snapshot());
+        }
+        merged.sort_by_key(|subscriber| subscriber.rank);
+        Some(Snapshot(Guard::from_inner(Some(Arc::new(merged)))))
+    }
+}

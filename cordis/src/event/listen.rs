@@ -1,0 +1,203 @@
+//! Registering listeners.
+
+use std::cmp::Reverse;
+use std::panic::Location;
+use std::sync::Arc;
+
+use super::channel::Subscriber;
+use super::{Bail, Emit, Event, Next, Parallel, Serial, Waterfall};
+use crate::effect::Outcome;
+use crate::kernel::{EffectKind, Frame, Undo};
+use crate::lease::Leases;
+use crate::{BoxFuture, Context, Effect, Result};
+
+pub(super) type EmitFn<E> = dyn Fn(&E) -> Result<()> + Send + Sync;
+pub(super) type BailFn<E> = dyn Fn(&E) -> Result<Option<<E as Bail>::Output>> + Send + Sync;
+pub(super) type AsyncFn<E, T> = dyn Fn(E) -> BoxFuture<'static, Result<T>> + Send + Sync;
+pub(super) type WaterfallFn<E> =
+    dyn Fn(E, Next<E>) -> BoxFuture<'static, Result<<E as Waterfall>::Output>> + Send + Sync;
+
+/// A function that fits the mode of the event `E`; the [module](super) lists the forms. `M` only
+/// tells them apart.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` does not fit the mode of the event it listens to",
+    label = "not a listener",
+    note = "emit: `|event: &E| {{ … }}`; bail: `|event: &E| -> Option<Answer>`",
+    note = "parallel: `|event: E| async move {{ Ok(()) }}`; serial: `|event: E| async move {{ Ok(None) }}`",
+    note = "waterfall: `|event: E, next: Next<E>| async move {{ next.run(event).await }}`",
+    note = "name the parameters' types; an async listener may capture only `Clone + Send + Sync` values"
+)]
+pub trait Listener<E, M>: Sized {
+    #[doc(hidden)]
+    #[track_caller]
+    fn subscribe(self, listen: Listen<'_>) -> Effect;
+}
+
+mod form {
+    #[derive(Debug)]
+    pub enum Emit {}
+    #[derive(Debug)]
+    pub enum Bail {}
+    #[derive(Debug)]
+    pub enum TryBail {}
+    #[derive(Debug)]
+    pub enum Parallel {}
+    #[derive(Debug)]
+    pub enum Serial {}
+    #[derive(Debug)]
+    pub enum Waterfall {}
+}
+
+#[diagnostic::do_not_recommend]
+impl<F, E, R> Listener<E, (form::Emit, R)> for F
+where
+    F: Fn(&E) -> R + Send + Sync + 'static,
+    E: Emit,
+    R: Outcome,
+{
+    fn subscribe(self, listen: Listen<'_>) -> Effect {
+        listen.add::<E, EmitFn<E>>(Box::new(move |event| self(event).into_result()))
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<F, E, A: 'static> Listener<E, (form::Bail, A)> for F
+where
+    F: Fn(&E) -> Option<A> + Send + Sync + 'static,
+    E: Bail<Output = A>,
+{
+    fn subscribe(self, listen: Listen<'_>) -> Effect {
+        listen.add::<E, BailFn<E>>(Box::new(move |event| Ok(self(event))))
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<F, E, A: 'static> Listener<E, (form::TryBail, A)> for F
+where
+    F: Fn(&E) -> Result<Option<A>> + Send + Sync + 'static,
+    E: Bail<Output = A>,
+{
+    fn subscribe(self, listen: Listen<'_>) -> Effect {
+        listen.add::<E, BailFn<E>>(Box::new(self))
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<F, E, Fut> Listener<E, (form::Parallel, Fut)> for F
+where
+    F: FnOnce(E) -> Fut + Clone + Send + Sync + 'static,
+    E: Parallel,
+    Fut: Future<Output = Result<E::Output>> + Send + 'static,
+{
+    fn subscribe(self, listen: Listen<'_>) -> Effect {
+        listen.add::<E, AsyncFn<E, E::Output>>(Box::new(move |event| Box::pin(self.clone()(event))))
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<F, E, Fut> Listener<E, (form::Serial, Fut)> for F
+where
+    F: FnOnce(E) -> Fut + Clone + Send + Sync + 'static,
+    E: Serial,
+    Fut: Future<Output = Result<Option<E::Output>>> + Send + 'static,
+{
+    fn subscribe(self, listen: Listen<'_>) -> Effect {
+        let call = move |event| Box::pin(self.clone()(event)) as _;
+        listen.add::<E, AsyncFn<E, Option<E::Output>>>(Box::new(call))
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<F, E, Fut> Listener<E, (form::Waterfall, Fut)> for F
+where
+    F: FnOnce(E, Next<E>) -> Fut + Clone + Send + Sync + 'static,
+    E: Waterfall,
+    Fut: Future<Output = Result<E::Output>> + Send + 'static,
+{
+    fn subscribe(self, listen: Listen<'_>) -> Effect {
+        let call = move |event, next| Box::pin(self.clone()(event, next)) as _;
+        listen.add::<E, WaterfallFn<E>>(Box::new(call))
+    }
+}
+
+/// Options for a listener. Made by [`Context::listen`].
+#[derive(Debug, Clone, Copy)]
+#[must_use = "nothing listens until `on` is called"]
+pub struct Listen<'a> {
+    ctx: &'a Context,
+    priority: i32,
+    prepend: bool,
+    once: bool,
+    global: bool,
+}
+
+impl Listen<'_> {
+    /// Higher runs earlier; the default is 0. Unlike order of registration, it survives a reload.
+    pub fn priority(self, priority: i32) -> Self {
+        Self { priority, ..self }
+    }
+
+    /// Runs before the present listeners of its priority.
+    pub fn prepend(self) -> Self {
+        Self { prepend: true, ..self }
+    }
+
+    /// Is removed just before its first call, and so runs at most once.
+    pub fn once(self) -> Self {
+        Self { once: true, ..self }
+    }
+
+    /// Hears dispatches in every scope, and passes every filter.
+    pub fn global(self) -> Self {
+        Self { global: true, ..self }
+    }
+
+    /// Registers `listener` with these options.
+    #[track_caller]
+    pub fn on<E, M>(self, listener: impl Listener<E, M>) -> Effect {
+        listener.subscribe(self)
+    }
+
+    #[track_caller]
+    fn add<E: Event, C: ?Sized + Send + Sync + 'static>(self, call: Box<C>) -> Effect {
+        let Self { ctx, priority, prepend, once, global } = self;
+        let site = Location::caller();
+        let own = &*ctx.env.scope;
+        let scope = if global { own.lineage().last().unwrap_or(own) } else { own };
+        let order = ctx.kernel().next_id().cast_signed();
+        let rank = (Reverse(priority), if prepend { -order } else { order });
+        let added = ctx.register(EffectKind::Listener, E::NAME, |effect| {
+            let subscriber = Arc::new(Subscriber {
+                call,
+                ctx: ctx.clone(),
+                effect,
+                site,
+                rank,
+                once,
+                global,
+                leases: Leases::new(Frame::effect(&ctx.load, effect)),
+                channel: scope.channel().ok_or(())?,
+            });
+            subscriber.channel.insert(subscriber.clone());
+            Ok(Undo::Leased(subscriber))
+        });
+        added.unwrap_or_else(|()| Effect { load: ctx.load.clone(), id: 0 })
+    }
+}
+
+impl Context {
+    /// Listens to an event in this context's scope and those below, until the effect is undone.
+    ///
+    /// An unload waits for async calls in flight, and cancels them at its
+    /// [deadline](crate::RootBuilder::unload_deadline). An async listener is cloned for each call,
+    /// so state that calls share must be in an `Arc`.
+    #[track_caller]
+    pub fn on<E, M>(&self, listener: impl Listener<E, M>) -> Effect {
+        self.listen().on(listener)
+    }
+
+    /// Starts a listener with options: `ctx.listen().priority(10).once().on(…)`.
+    pub fn listen(&self) -> Listen<'_> {
+        Listen { ctx: self, priority: 0, prepend: false, once: false, global: false }
+    }
+}
