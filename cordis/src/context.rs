@@ -109,9 +109,12 @@ impl Context {
     }
 
     /// Ends when the load [is stale](Self::is_stale).
-    pub async fn stale(&self) {
-        while let Some(change) = self.load.watch_while_live() {
-            change.await.ok();
+    pub fn stale(&self) -> impl Future<Output = ()> + Send + use<> {
+        let (load, revivals) = (self.load.clone(), self.load.effects.lock().revivals);
+        async move {
+            while let Some(change) = load.watch_while_live(revivals) {
+                change.await.ok();
+            }
         }
     }
 

@@ -142,7 +142,10 @@ impl Fiber {
             let outcome = match ctx.waterfall(update, restart).await {
                 // If no hook called `next`, one has applied it in place.
                 Ok(()) => fiber.store_config(ticket, config, false),
-                Err(error) => Err(KernelError::Vetoed(error)),
+                Err(error) => Err(match error.downcast_ref() {
+                    Some(KernelError::Inactive) => KernelError::Inactive,
+                    _ => KernelError::Vetoed(error),
+                }),
             };
             sender.send(outcome).ok();
             Ok(())

@@ -76,6 +76,13 @@ impl Leases {
     fn is_cancelled(&self) -> bool {
         self.state.load(SeqCst) & CANCELLED != 0
     }
+
+    /// Runs `work` as code of the registration.
+    #[inline]
+    fn contain<R>(&self, work: impl FnOnce() -> R) -> Result<R, Interrupted> {
+        let outcome = self.frame.enter(|| catch_unwind(AssertUnwindSafe(work)));
+        outcome.map_err(|panic| Interrupted::Panicked(panic_message(&*panic)))
+    }
 }
 
 /// Proof that a registration is in use. See [`Registered::lease`](crate::Registered::lease).
@@ -105,22 +112,19 @@ impl Lease {
     /// If it panics, or outlasts the deadline of that plugin's unload.
     pub async fn run<F: Future>(&self, future: F) -> Result<F::Output, Interrupted> {
         let leases = &*self.0;
-        let mut future = pin!(future);
+        let mut future = pin!(Some(future));
         let mut changed = None;
         poll_fn(|cx| {
-            if !leases.is_cancelled() {
-                let poll = AssertUnwindSafe(|| future.as_mut().poll(cx));
-                match leases.frame.enter(|| catch_unwind(poll)) {
-                    Ok(Poll::Ready(output)) => return Poll::Ready(Ok(output)),
-                    Ok(Poll::Pending) => {}
-                    Err(panic) => {
-                        return Poll::Ready(Err(Interrupted::Panicked(panic_message(&*panic))));
-                    }
-                }
+            if !leases.is_cancelled()
+                && let Some(future) = future.as_mut().as_pin_mut()
+                && let Poll::Ready(output) = leases.contain(|| future.poll(cx))?
+            {
+                return Poll::Ready(Ok(output));
             }
             // While this lease lives, the only change that is announced is a cancel.
             let listener = changed.get_or_insert_with(|| leases.changed.listen());
             if leases.is_cancelled() || Pin::new(listener).poll(cx).is_ready() {
+                leases.contain(|| future.set(None))?;
                 return Poll::Ready(Err(Interrupted::Unloaded));
             }
             Poll::Pending

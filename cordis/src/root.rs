@@ -12,8 +12,8 @@ use crate::{Context, Report, Runtime, Settled};
 /// Owns a kernel, and is its first [`Context`]. Two roots share nothing.
 ///
 /// Dropping it unloads every plugin: synchronous disposers run at once, async ones go on in the
-/// background for as long as the executor lives, and setups still in progress are cancelled. To
-/// know that cleanup has ended, await [`shutdown`](Self::shutdown).
+/// background for as long as the executor lives, and setups and steps still in progress are
+/// cancelled. To know that cleanup has ended, await [`shutdown`](Self::shutdown).
 #[derive(Debug)]
 pub struct Root(Context);
 

@@ -166,9 +166,9 @@ impl Provision {
 
 impl Load {
     #[inline]
-    fn binding(&self, slot: &Arc<Slot>) -> Option<&Arc<Provision>> {
+    fn binding(&self, slot: &Arc<Slot>) -> Option<Arc<Provision>> {
         let bindings = self.bindings.get().filter(|_| self.phase() != Phase::Ended)?;
-        bindings.iter().find(|provision| Arc::ptr_eq(&provision.slot, slot))
+        bindings.iter().find(|(bound, _)| Arc::ptr_eq(bound, slot))?.1.upgrade()
     }
 }
 

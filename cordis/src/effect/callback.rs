@@ -1,3 +1,4 @@
+use crate::kernel::Undone;
 use crate::{BoxFuture, Error, Result};
 
 /// What user code with no value may return: `()`, or a `Result<(), E>`.
@@ -59,9 +60,9 @@ where
     }
 }
 
-/// Runs a callback to its end.
-pub(super) async fn complete<M>(callback: impl Callback<M>) -> Result<()> {
-    match Error::catch(|| callback.call())? {
+/// Runs a callback to its end, given the call of its synchronous part.
+pub(super) async fn complete(call: impl FnOnce() -> Undone) -> Result<()> {
+    match Error::catch(call)? {
         Some(mut rest) => {
             let contained = |cx: &mut std::task::Context<'_>| {
                 let poll = Error::catch(|| Ok(rest.as_mut().poll(cx)));

@@ -1,6 +1,7 @@
 //! Effects: whatever a plugin does that must be undone.
 
 mod callback;
+mod listing;
 mod steps;
 mod task;
 mod timer;
@@ -16,6 +17,7 @@ use futures_channel::oneshot::{self, Receiver};
 
 pub use callback::Callback;
 pub(crate) use callback::Outcome;
+pub use listing::EffectInfo;
 pub use steps::{Staged, Steps};
 pub use timer::{Debounced, Throttle};
 
@@ -156,7 +158,11 @@ impl Effect {
                 kernel.graph.lock().waits_for_caller(Awaited::Fiber(fiber))
             }
             EffectKind::Service(id) => kernel.graph.lock().waits_for_caller(Awaited::Release(id)),
-            _ => Frame::callers(Arc::as_ptr(kernel)).contains(&Frame::effect(&self.load, self.id)),
+            _ => {
+                let callers = Frame::callers(Arc::as_ptr(kernel));
+                let mut own = callers.iter().filter_map(|frame| frame.effect_in(&self.load));
+                own.any(|caller| self.load.effects.lock().is_within(caller, self.id))
+            }
         }
     }
 }

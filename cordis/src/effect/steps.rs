@@ -7,9 +7,9 @@ use parking_lot::Mutex;
 
 use super::callback::complete;
 use super::{Unclaimed, undo_by};
-use crate::kernel::{EffectKind, Frame, Work};
+use crate::kernel::{EffectKind, Frame, Undone, Work};
 use crate::util::opaque_debug;
-use crate::{BoxFuture, Callback, CancelToken, Context, Effect, KernelError, Result, Stage};
+use crate::{BoxFuture, Callback, CancelToken, Context, Effect, Error, KernelError, Result, Stage};
 
 /// Collects the disposers of an effect that is made in steps. See [`Context::effect_in_steps`].
 pub struct Steps {
@@ -21,11 +21,10 @@ opaque_debug!(Steps);
 
 #[derive(Default)]
 struct Shared {
-    /// Not yet polled, so none has begun.
-    disposers: Mutex<Vec<BoxFuture<'static, Result<()>>>>,
+    disposers: Mutex<Vec<Box<dyn FnOnce() -> Undone + Send>>>,
     /// The effect is being undone.
     stop: CancelToken,
-    /// The body has reached the end of a step since then.
+    /// The body has reached the end of a step since then, or the root was dropped.
     stopped: CancelToken,
 }
 
@@ -34,7 +33,7 @@ impl Steps {
     /// never ends and the body is dropped, so that no further step starts.
     #[must_use = "await this, so that the body can stop here"]
     pub fn defer<M: 'static>(&self, disposer: impl Callback<M>) -> impl Future<Output = ()> + Send {
-        self.shared.disposers.lock().push(Box::pin(complete(disposer)));
+        self.shared.disposers.lock().push(Box::new(|| disposer.call()));
         async {
             if self.shared.stop.is_cancelled() {
                 self.shared.stopped.cancel();
@@ -48,27 +47,51 @@ impl Steps {
     #[must_use = "await this, so that the body can stop here"]
     pub fn adopt(&self, effect: Effect) -> impl Future<Output = ()> + Send {
         let Effect { load, id } = &self.effect;
+        let mut effects = load.effects.lock();
         if Arc::ptr_eq(load, &effect.load)
-            && let Some(entry) = load.effects.lock().entries.get_mut(effect.id)
+            && !effects.is_within(*id, effect.id)
+            && let Some(entry) = effects.entries.get_mut(effect.id)
         {
             entry.adopter = *id;
         }
+        drop(effects);
         self.defer(move || effect.dispose())
     }
 }
 
-impl Shared {
+/// The undoing of all steps.
+struct Rollback {
+    shared: Arc<Shared>,
+    effect: Effect,
+    site: &'static Location<'static>,
+}
+
+impl Rollback {
     /// Runs the disposers, newest first. The first error is returned, and later ones are reported.
-    async fn roll_back(&self, effect: &Effect, site: &'static Location<'static>) -> Result<()> {
+    async fn run(self, body_ended: Receiver<Infallible>) -> Result<()> {
+        body_ended.await.ok();
         let mut outcome = Ok(());
-        while let Some(disposer) = { self.disposers.lock().pop() } {
-            match disposer.await {
-                Err(error) if outcome.is_err() => effect.load.report(Stage::Disposer, site, error),
+        while let Some(disposer) = { self.shared.disposers.lock().pop() } {
+            match complete(disposer).await {
+                Err(error) if outcome.is_err() => self.report(error),
                 Err(error) => outcome = Err(error),
                 Ok(()) => {}
             }
         }
         outcome
+    }
+
+    fn report(&self, error: Error) {
+        self.effect.load.report(Stage::Disposer, self.site, error);
+    }
+}
+
+impl Drop for Rollback {
+    /// Disposers are left only if the executor has shut down. The synchronous ones can still run.
+    fn drop(&mut self) {
+        while let Some(disposer) = { self.shared.disposers.lock().pop() } {
+            Error::catch(|| disposer().map(drop)).unwrap_or_else(|error| self.report(error));
+        }
     }
 }
 
@@ -124,14 +147,14 @@ impl Context {
         Fut: Future<Output = Result<()>> + Send + 'static,
     {
         let site = Location::caller();
-        let shared = Arc::new(Shared::default());
+        let stopped = self.kernel().dropped.child();
+        let shared = Arc::new(Shared { stopped, ..Shared::default() });
         let (running, body_ended) = oneshot::channel::<Infallible>();
         let Ok(effect) = self.register(EffectKind::Custom, "effect", |id| {
             let (shared, effect) = (shared.clone(), Effect { load: self.load.clone(), id });
-            Ok::<_, Infallible>(undo_by(move || async move {
+            Ok::<_, Infallible>(undo_by(move || {
                 shared.stop.cancel();
-                body_ended.await.ok();
-                shared.roll_back(&effect, site).await
+                Rollback { shared, effect, site }.run(body_ended)
             }))
         });
         let (sender, failure) = oneshot::channel();

@@ -17,7 +17,7 @@ impl Context {
         let due = self.runtime().sleep(delay);
         self.spawn_as(EffectKind::Timer, "timeout", async {
             due.await;
-            complete(callback).await
+            complete(|| callback.call()).await
         })
     }
 
@@ -31,16 +31,18 @@ impl Context {
     ) -> Effect {
         let period = period.max(Duration::from_nanos(1));
         let (load, site) = (self.load.clone(), Location::caller());
-        let started = self.runtime().elapsed();
+        let (started, mut tick) = (self.runtime().elapsed(), self.runtime().sleep(period));
         self.spawn_as(EffectKind::Timer, "interval", async move {
             let runtime = &load.kernel.runtime;
             loop {
-                let into_period = runtime.elapsed().saturating_sub(started).as_nanos();
-                let into_period = Duration::from_nanos_u128(into_period % period.as_nanos());
-                runtime.sleep(period - into_period).await;
-                if let Err(error) = complete(callback.clone()).await {
+                tick.await;
+                let callback = callback.clone();
+                if let Err(error) = complete(|| callback.call()).await {
                     load.report(Stage::Task, site, error);
                 }
+                let into_period = runtime.elapsed().saturating_sub(started).as_nanos();
+                let into_period = Duration::from_nanos_u128(into_period % period.as_nanos());
+                tick = runtime.sleep(period - into_period);
             }
             #[allow(unreachable_code, reason = "it gives the task its type")]
             Ok::<(), Error>(())
@@ -56,9 +58,9 @@ impl Context {
         &self,
         duration: Duration,
     ) -> impl Future<Output = Result<(), KernelError>> + Send + use<> {
-        let (ctx, due) = (self.clone(), self.runtime().sleep(duration));
+        let (stale, due) = (self.stale(), self.runtime().sleep(duration));
         async move {
-            match futures_util::future::select(std::pin::pin!(ctx.stale()), due).await {
+            match futures_util::future::select(std::pin::pin!(stale), due).await {
                 futures_util::future::Either::Left(_) => Err(KernelError::Disposed),
                 futures_util::future::Either::Right(_) => Ok(()),
             }

@@ -14,14 +14,15 @@ use parking_lot::Mutex;
 use crate::context::ListenerFilter;
 use crate::lease::{Leases, Registration};
 use crate::scope::ScopeNode;
-use crate::{Context, Effect, Event, Lease};
+use crate::{Context, Effect, Error, Event, Lease, Stage};
 
 /// Sorts listeners: by priority, then by order of registration.
 pub(super) type Rank = (Reverse<i32>, i64);
 
 /// One listener. `C` is the `dyn Fn` of its event's mode.
 pub(super) struct Subscriber<C: ?Sized> {
-    pub(super) call: Box<C>,
+    /// `None` only while it is being dropped.
+    pub(super) function: Option<Box<C>>,
     pub(super) ctx: Context,
     pub(super) effect: u64,
     pub(super) site: &'static Location<'static>,
@@ -33,6 +34,11 @@ pub(super) struct Subscriber<C: ?Sized> {
 }
 
 impl<C: ?Sized + Send + Sync> Subscriber<C> {
+    #[inline]
+    pub(super) fn function(&self) -> &C {
+        self.function.as_deref().unwrap_or_else(|| unreachable!("only `drop` takes it"))
+    }
+
     /// Whether a synchronous call may start now.
     #[inline]
     pub(super) fn admit(&self, filter: Option<&ListenerFilter>) -> bool {
@@ -66,6 +72,17 @@ impl<C: ?Sized + Send + Sync> Subscriber<C> {
         if self.once {
             Effect { load: self.ctx.load.clone(), id: self.effect }.dispose();
         }
+    }
+}
+
+impl<C: ?Sized> Drop for Subscriber<C> {
+    /// The last to hold a listener may be a dispatch, which its destructor must not panic.
+    fn drop(&mut self) {
+        let dropped = Error::catch(|| {
+            self.function = None;
+            Ok(())
+        });
+        dropped.unwrap_or_else(|panic| self.ctx.load.report(Stage::Disposer, self.site, panic));
     }
 }
 

@@ -17,7 +17,7 @@ impl ScopeNode {
     pub(crate) fn emit<E: Emit>(&self, filter: Option<&ListenerFilter>, event: &E) {
         let Some(listeners) = self.snapshot::<EmitFn<E>>() else { return };
         for listener in listeners.iter().filter(|listener| listener.admit(filter)) {
-            if let Err(error) = Error::catch(|| (listener.call)(event)) {
+            if let Err(error) = Error::catch(|| listener.function()(event)) {
                 listener.ctx.load.report(Stage::Listener, listener.site, error);
             }
             listener.called();
@@ -53,7 +53,7 @@ impl Context {
         let Some(listeners) = self.env.scope.snapshot::<BailFn<E>>() else { return Ok(None) };
         let admitted = listeners.iter().filter(|listener| listener.admit(self.env.filter.as_ref()));
         let mut answers = admitted.map(|listener| {
-            let answer = Error::catch(|| (listener.call)(event));
+            let answer = Error::catch(|| listener.function()(event));
             listener.called();
             answer
         });
@@ -73,7 +73,7 @@ impl Context {
             let event = event.clone();
             calls.push(async move {
                 let lease = listener.admit_async(self.env.filter.as_ref())?;
-                Some(call(listener, lease, || (listener.call)(event)).await)
+                Some(call(listener, lease, || listener.function()(event)).await)
             });
         }
         let (mut outputs, mut errors) = (Vec::new(), Vec::new());
@@ -94,7 +94,7 @@ impl Context {
         for listener in listeners.iter() {
             let Some(lease) = listener.admit_async(self.env.filter.as_ref()) else { continue };
             let event = event.clone();
-            if let Some(answer) = call(listener, lease, || (listener.call)(event)).await? {
+            if let Some(answer) = call(listener, lease, || listener.function()(event)).await? {
                 return Ok(Some(answer));
             }
         }
@@ -125,19 +125,25 @@ impl Context {
     }
 }
 
+/// Tells a listener that its call is over, even if the dispatch was abandoned.
+struct CallEnd<'a, C: ?Sized + Send + Sync>(&'a Subscriber<C>);
+
+impl<C: ?Sized + Send + Sync> Drop for CallEnd<'_, C> {
+    fn drop(&mut self) {
+        self.0.called();
+    }
+}
+
 /// Makes one async call under its lease.
 async fn call<C: ?Sized + Send + Sync, T>(
     listener: &Subscriber<C>,
     lease: Lease,
     start: impl FnOnce() -> BoxFuture<'static, Result<T>>,
 ) -> Result<T> {
-    let result = match Error::catch(|| Ok(start())) {
-        Ok(future) => lease.run(future).await,
-        Err(panic) => Ok(Err(panic)),
-    };
-    drop(lease);
-    listener.called();
-    result.unwrap_or_else(|interrupted| match interrupted {
+    // In this order the lease is dropped first, so that the end need not wait for it.
+    let (_end, lease) = (CallEnd(listener), lease);
+    let future = Error::catch(|| Ok(start()))?;
+    lease.run(future).await.unwrap_or_else(|interrupted| match interrupted {
         Interrupted::Panicked(message) => Err(KernelError::Panicked(message).into()),
         Interrupted::Unloaded => Err(KernelError::Disposed.into()),
     })
@@ -166,7 +172,7 @@ impl<E: Waterfall> Next<E> {
         while let Some(listener) = self.listeners.get(self.position).cloned() {
             self.position += 1;
             if let Some(lease) = listener.admit_async(self.filter.as_ref()) {
-                return call(&listener, lease, || (listener.call)(event, self)).await;
+                return call(&listener, lease, || listener.function()(event, self)).await;
             }
         }
         (self.terminal)(event).await

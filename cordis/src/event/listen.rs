@@ -168,7 +168,7 @@ impl Listen<'_> {
         let rank = (Reverse(priority), if prepend { -order } else { order });
         let added = ctx.register(EffectKind::Listener, E::NAME, |effect| {
             let subscriber = Arc::new(Subscriber {
-                call,
+                function: Some(call),
                 ctx: ctx.clone(),
                 effect,
                 site,

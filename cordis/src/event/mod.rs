@@ -26,6 +26,18 @@
 //! assert_eq!(root.serial(Quote { item: "cake" }).await?, Some(10));
 //! # Ok(()) }
 //! ```
+//!
+//! Dispatching an event in another mode does not compile:
+//!
+//! ```compile_fail,E0277
+//! #[derive(Clone, cordis::Event)]
+//! #[event(name = "price/quote", serial(u32))]
+//! struct Quote;
+//!
+//! fn announce(ctx: &cordis::Context) {
+//!     ctx.emit(&Quote);
+//! }
+//! ```
 
 mod channel;
 mod dispatch;

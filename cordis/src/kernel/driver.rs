@@ -34,6 +34,8 @@ pub(crate) enum Job {
     /// Put a version of a readiness test to one need of one fiber.
     Ask(Box<(Context, Arc<Provision>, FiberId, usize, u64)>),
     Announce,
+    /// Log a plugin's change of state. A subscriber is user code too.
+    Trace(Arc<str>, FiberState, FiberState),
     Wake(Box<(Waiters<Settlement>, Settlement)>),
     Drop(Box<dyn Send>),
 }
@@ -112,6 +114,9 @@ impl Job {
                 kernel.drop_contained(question);
             }
             Self::Announce => announce(kernel),
+            Self::Trace(plugin, from, to) => {
+                tracing::debug!(plugin = &*plugin, ?from, ?to, "fiber changed state");
+            }
             Self::Wake(wake) => wake.0.send(&wake.1),
             Self::Drop(value) => kernel.drop_contained(value),
         }

@@ -41,6 +41,11 @@ impl Frame {
         self.fiber == fiber && self.effect == 0
     }
 
+    /// The effect that it is the code of, if that belongs to the fiber of `load`.
+    pub(crate) fn effect_in(&self, load: &Load) -> Option<u64> {
+        (self.fiber == load.fiber).then_some(self.effect)
+    }
+
     /// Runs `work`, which must not unwind, in this frame.
     #[inline]
     pub(crate) fn enter<R>(self, work: impl FnOnce() -> R) -> R {

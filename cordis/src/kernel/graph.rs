@@ -11,6 +11,7 @@ use std::sync::{Arc, Weak};
 use futures_channel::oneshot::{Receiver, Sender};
 use serde_json::Value;
 use slab::Slab;
+use tracing::level_filters::LevelFilter;
 
 use super::driver::{Jobs, Notice};
 use super::services::Wish;
@@ -179,10 +180,8 @@ impl Graph {
             return self.loaded(id, None);
         }
         self.set_phase(id, Phase::Ended);
-        if let Some(load) = self.nodes[id.index].load.take() {
-            self.release_bindings(&load);
-            self.jobs.push(Job::Retire(load));
-        }
+        self.jobs.extend(self.nodes[id.index].load.take().map(Job::Retire));
+        self.release_bindings(id);
         if self.nodes[id.index].disposed {
             return self.remove(id);
         }
@@ -253,7 +252,7 @@ impl Graph {
     fn load_or_wait(&mut self, id: FiberId, wish: Wish) {
         let error = self.nodes[id.index].error.take();
         error.into_iter().for_each(|error| self.discard(error));
-        let Wish::Load(providers) = wish else {
+        let (Wish::Load(providers), false) = (wish, self.parent_is_leaving(id)) else {
             if self.nodes[id.index].state != Pending {
                 self.transition(id, Pending);
             }
@@ -272,6 +271,13 @@ impl Graph {
             }),
             None => self.loaded(id, None),
         }
+    }
+
+    /// Whether its parent is about to dispose it, so that a load would be for nothing.
+    fn parent_is_leaving(&self, id: FiberId) -> bool {
+        let owner = self.nodes[id.index].owner.as_ref();
+        let parent = owner.and_then(|owner| self.get(owner.load.fiber));
+        parent.is_some_and(|parent| parent.disposed || parent.state == Unloading)
     }
 
     fn begin_unload(&mut self, id: FiberId) {
@@ -299,7 +305,9 @@ impl Graph {
     fn transition(&mut self, id: FiberId, to: FiberState) {
         let node = &mut self.nodes[id.index];
         let from = mem::replace(&mut node.state, to);
-        tracing::debug!(plugin = &*node.name, ?from, ?to, "fiber changed state");
+        if LevelFilter::current() >= LevelFilter::DEBUG {
+            self.jobs.push(Job::Trace(node.name.clone(), from, to));
+        }
         self.announce(Notice::Changed(id, from, to));
     }
 

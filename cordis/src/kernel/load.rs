@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::mem;
 use std::panic::Location;
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use futures_channel::oneshot::Receiver;
@@ -13,7 +13,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::{FiberId, Job, Kernel, Node, driver};
 use crate::lease::Registration;
-use crate::service::Provision;
+use crate::service::{Provision, Slot};
 use crate::util::{Ledger, Waiters};
 use crate::{BoxFuture, Result};
 
@@ -67,6 +67,16 @@ pub(crate) struct Effects {
     /// Woken when an entry goes or the phase changes.
     pub(crate) waiters: Waiters<()>,
     pub(super) unwinding: Unwinding,
+    /// How often the load has become live again, which only the root's does.
+    pub(crate) revivals: u64,
+}
+
+impl Effects {
+    /// Whether the effect `id` is `outer`, or was adopted by it, directly or not.
+    pub(crate) fn is_within(&mut self, id: u64, outer: u64) -> bool {
+        let adopter = |id: &u64| self.entries.get_mut(*id).map(|entry| entry.adopter);
+        std::iter::successors(Some(id), adopter).any(|id| id == outer)
+    }
 }
 
 #[derive(Default)]
@@ -78,6 +88,9 @@ pub(super) struct Unwinding {
     pub(super) deadline: Option<Duration>,
 }
 
+/// Weak, because contexts outlive their load, often inside the very service that it was bound to.
+pub(crate) type Binding = (Arc<Slot>, Weak<Provision>);
+
 pub(crate) struct Load {
     pub(crate) kernel: Arc<Kernel>,
     pub(crate) fiber: FiberId,
@@ -85,7 +98,7 @@ pub(crate) struct Load {
     pub(super) location: &'static Location<'static>,
     parent: Option<Arc<Load>>,
     /// Set when the load starts, and read without a lock.
-    pub(crate) bindings: OnceLock<SmallVec<[Arc<Provision>; 2]>>,
+    pub(crate) bindings: OnceLock<SmallVec<[Binding; 2]>>,
     /// Changes only under the lock of `effects`.
     phase: AtomicU8,
     pub(crate) effects: Mutex<Effects>,
@@ -122,12 +135,15 @@ impl Load {
         let mut effects = self.effects.lock();
         self.phase.store(phase as u8, SeqCst);
         effects.unwinding = Unwinding::default();
+        effects.revivals += u64::from(phase == Phase::Live);
         mem::take(&mut effects.waiters)
     }
 
-    pub(crate) fn watch_while_live(&self) -> Option<Receiver<()>> {
+    /// A signal of the next change, if the load has been live ever since it had `revivals`.
+    pub(crate) fn watch_while_live(&self, revivals: u64) -> Option<Receiver<()>> {
         let mut effects = self.effects.lock();
-        (self.phase() == Phase::Live).then(|| effects.waiters.subscribe())
+        let live = self.phase() == Phase::Live && effects.revivals == revivals;
+        live.then(|| effects.waiters.subscribe())
     }
 
     /// Adds an entry, unless the load is unloading. Without `undo` it is busy until `commit`.
@@ -176,6 +192,15 @@ impl Load {
         drop(waiters);
         if resume {
             driver::run(&self.kernel, smallvec![Job::Unwind(self.clone())]);
+        }
+    }
+}
+
+impl Drop for Load {
+    /// Frees ancestors in a loop, since deep nesting would overflow the stack.
+    fn drop(&mut self) {
+        while let Some(mut parent) = self.parent.take().and_then(Arc::into_inner) {
+            self.parent = parent.parent.take();
         }
     }
 }

@@ -66,6 +66,8 @@ pub(crate) struct Node {
     pub(crate) error: Option<Error>,
 
     pub(crate) load: Option<Arc<Load>>,
+    /// The provisions that its load is bound to.
+    pub(crate) bindings: SmallVec<[Arc<Provision>; 2]>,
     pub(crate) provisions: Vec<Arc<Provision>>,
     /// How many bindings other loads have to its provisions.
     pub(crate) holders: usize,
@@ -102,6 +104,7 @@ impl Node {
             unwinding: false,
             error: None,
             load: None,
+            bindings: SmallVec::new(),
             provisions: Vec::new(),
             holders: 0,
             waiters: Waiters::default(),

@@ -9,7 +9,7 @@ use futures_channel::oneshot::{self, Receiver};
 use smallvec::SmallVec;
 
 use super::driver::Notice;
-use super::{FiberId, Frame, Graph, Job, Load, Need, Node};
+use super::{FiberId, Frame, Graph, Job, Load, Need, Node, Phase};
 use crate::service::{Provision, Visibility};
 use crate::{Context, FiberState, KernelError};
 
@@ -159,8 +159,19 @@ impl Graph {
         let Some(provision) = current.filter(|provision| provision.is(Visibility::Visible)) else {
             return Availability::Absent;
         };
-        if provision.id != need.bound && self.would_close_cycle(node, &provision) {
-            return Availability::Circular(provision);
+        // Nothing can depend on a fiber that has no load yet, which spares the usual case the walk.
+        if provision.id != need.bound && node.load.is_some() {
+            let mut leaving = false;
+            for support in self.supports([provision.owner]) {
+                if support.id == node.id {
+                    return Availability::Circular(provision);
+                }
+                leaving |= support.load.as_ref().is_some_and(|load| load.phase() != Phase::Live);
+            }
+            // Two fibers that reloaded for each other's departing services would never settle.
+            if leaving {
+                return Availability::Absent;
+            }
         }
         if provision.test.is_none() {
             return Availability::Present(provision);
@@ -170,11 +181,6 @@ impl Graph {
             Some(false) => Availability::NotReady(provision),
             None => Availability::Unasked(provision),
         }
-    }
-
-    fn would_close_cycle(&self, node: &Node, provision: &Provision) -> bool {
-        // Nothing can depend on a fiber that has no load yet, which spares the usual case the walk.
-        node.load.is_some() && self.relies_on([provision.owner], Awaited::Fiber(node.id))
     }
 
     pub(super) fn wish(&mut self, id: FiberId) -> Wish {
@@ -223,24 +229,27 @@ impl Graph {
         for (need, provider) in self.nodes[id.index].needs.iter_mut().zip(&providers) {
             need.bound = provider.as_ref().map_or(0, |provider| provider.id);
         }
-        for provision in load.bindings.get_or_init(|| providers.into_iter().flatten().collect()) {
+        let bindings: SmallVec<[_; 2]> = providers.into_iter().flatten().collect();
+        let weak = |provision: &Arc<Provision>| (provision.slot.clone(), Arc::downgrade(provision));
+        load.bindings.get_or_init(|| bindings.iter().map(weak).collect());
+        for provision in &bindings {
             provision.holders.fetch_add(1, Relaxed);
             self.nodes[provision.owner.index].holders += 1;
         }
+        self.nodes[id.index].bindings = bindings;
     }
 
-    pub(super) fn release_bindings(&mut self, load: &Load) {
-        for provision in load.bindings.get().into_iter().flatten() {
+    pub(super) fn release_bindings(&mut self, id: FiberId) {
+        for provision in mem::take(&mut self.nodes[id.index].bindings) {
             let provider = &mut self.nodes[provision.owner.index];
             provider.holders -= 1;
             if provider.holders == 0 && provider.state == FiberState::Unloading {
                 self.dirty.push_back(provision.owner);
             }
-            if provision.holders.fetch_sub(1, Relaxed) == 1
-                && provision.is(Visibility::Withdrawn)
-                && let Some(release) = self.releases.remove(&provision.id)
-            {
-                self.discard(release);
+            // Otherwise its slot or another holder keeps it, so no destructor runs here.
+            if provision.holders.fetch_sub(1, Relaxed) == 1 && provision.is(Visibility::Withdrawn) {
+                let release = self.releases.remove(&provision.id);
+                self.discard((provision, release));
             }
         }
     }
@@ -253,27 +262,22 @@ impl Graph {
         {
             return callers.iter().any(|frame| frame.is_setup_of(id));
         }
-        self.relies_on(callers.iter().map(|frame| frame.fiber), awaited)
+        self.supports(callers.iter().map(|frame| frame.fiber)).any(|node| match awaited {
+            Awaited::Fiber(id) => node.id == id,
+            Awaited::Release(held) => node.bindings.iter().any(|provision| provision.id == held),
+        })
     }
 
-    /// Whether `target` is one of `fibers`, or is above one through parentage and bindings.
-    fn relies_on(&self, fibers: impl IntoIterator<Item = FiberId>, target: Awaited) -> bool {
+    /// `fibers`, and all that are above them through parentage and bindings.
+    fn supports(&self, fibers: impl IntoIterator<Item = FiberId>) -> impl Iterator<Item = &Node> {
         let mut stack: Vec<FiberId> = fibers.into_iter().collect();
         let mut seen = HashSet::new();
-        while let Some(id) = stack.pop() {
-            let Some(node) = self.get(id).filter(|_| seen.insert(id)) else { continue };
-            let bindings = node.load.as_ref().and_then(|load| load.bindings.get());
-            let mut bindings = bindings.into_iter().flatten();
-            stack.extend(bindings.clone().map(|provision| provision.owner));
+        std::iter::from_fn(move || {
+            let mut unseen = std::iter::from_fn(|| stack.pop()).filter(|id| seen.insert(*id));
+            let node = unseen.find_map(|id| self.get(id))?;
+            stack.extend(node.bindings.iter().map(|provision| provision.owner));
             stack.extend(node.owner.as_ref().map(|owner| owner.load.fiber));
-            let found = match target {
-                Awaited::Fiber(fiber) => fiber == id,
-                Awaited::Release(held) => bindings.any(|provision| provision.id == held),
-            };
-            if found {
-                return true;
-            }
-        }
-        false
+            Some(node)
+        })
     }
 }

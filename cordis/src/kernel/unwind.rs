@@ -25,7 +25,10 @@ enum Step {
 
 impl Effects {
     fn next_step(&mut self) -> Step {
-        let mut newest = self.entries.iter_mut().rev().filter(|(_, entry)| entry.adopter == 0);
+        // An adopted effect is left to its adopter, unless that has gone without undoing it.
+        let orphans = self.entries.iter().rev().all(|(_, entry)| entry.adopter != 0);
+        let own = self.entries.iter_mut().rev();
+        let mut newest = own.filter(|(_, entry)| orphans || entry.adopter == 0);
         let Some((id, entry)) = newest.next() else { return Step::Done };
         match entry.undo.take() {
             Some(Undo::Child(first)) => {

@@ -1,0 +1,21 @@
+//! The kernel's behaviour, through its public API.
+
+#![allow(clippy::unwrap_used, reason = "helpers fail their test as the test itself would")]
+
+mod config;
+mod contexts;
+mod diagnosis;
+mod effects;
+mod events;
+mod fibers;
+mod forms;
+mod leases;
+mod observers;
+mod optional;
+mod reentrancy;
+mod registry;
+mod root;
+mod scopes;
+mod services;
+mod support;
+mod timers;

@@ -1,0 +1,99 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use cordis::FiberState::Active;
+use cordis::{BoxPlugin, Context, Inject, IntoPlugin, Service};
+
+use crate::support::*;
+
+/// Runs `setup`, and traces whether it got `S`. It fails rather than reload without end.
+fn wanting<S: Service>(
+    log: &Log,
+    name: &'static str,
+    setup: impl Fn(&Context) + Clone + Send + Sync + 'static,
+) -> BoxPlugin {
+    let (log, loads) = (log.clone(), Arc::new(AtomicUsize::new(0)));
+    let run = move |ctx: Context, service: Option<Inject<S>>| async move {
+        assert!(loads.fetch_add(1, SeqCst) < 20, "it keeps reloading");
+        let with = if service.is_some() { "with" } else { "without" };
+        trace(&ctx, &log, format!("{name} {with} {}", S::NAME));
+        setup(&ctx);
+        Ok(())
+    };
+    run.named(name)
+}
+
+fn provide_db(ctx: &Context) {
+    ctx.provide(Arc::new(Db(1))).unwrap();
+}
+
+fn provide_cache(ctx: &Context) {
+    ctx.provide(Arc::new(Cache)).unwrap();
+}
+
+#[tokio::test]
+async fn an_optional_service_holds_nothing_back_and_reloads_as_it_comes_and_goes() {
+    let ((root, _), log) = (kernel(), Log::default());
+    root.plugin(wanting::<Db>(&log, "a", |_| {}));
+    assert_eq!(log.take(), ["a without db up"]);
+    let provided = root.provide(Arc::new(Db(1))).unwrap();
+    assert_eq!(log.take(), ["a without db down", "a with db up"]);
+    provided.dispose().await.unwrap();
+    assert_eq!(log.take(), ["a with db down", "a without db up"]);
+}
+
+#[tokio::test]
+async fn an_optional_service_from_a_dependent_stays_absent_and_the_diagnosis_says_so() {
+    let ((root, _), log) = (kernel(), Log::default());
+    let a = root.plugin(wanting::<Db>(&log, "a", provide_cache));
+    let b = root.plugin(plugin("b", provide_db).needs::<Cache>());
+    assert_eq!(log.take(), ["a without db up"]);
+    let unmet: Vec<_> = a.diagnose().unwrap().unmet.iter().map(ToString::to_string).collect();
+    assert_eq!(unmet, ["it needs `db` from `b`, which closes a cycle"]);
+
+    assert_eq!((a.restart().await.unwrap(), b.await.unwrap()), (Active, Active));
+    assert_eq!(log.take(), ["a without db down", "a without db up"]);
+}
+
+#[tokio::test]
+async fn an_optional_service_from_a_descendant_stays_absent() {
+    let ((root, _), log) = (kernel(), Log::default());
+    root.plugin(wanting::<Db>(&log, "a", |ctx| drop(ctx.plugin(plugin("child", provide_db)))));
+    root.fiber().ready().await.unwrap();
+    assert_eq!((log.take(), db(&root)), (vec!["a without db up".to_owned()], Some(1)));
+}
+
+#[tokio::test]
+async fn of_two_plugins_that_want_each_other_only_one_is_bound() {
+    let ((root, _), log) = (kernel(), Log::default());
+    root.plugin(wanting::<Db>(&log, "a", provide_cache));
+    root.plugin(wanting::<Cache>(&log, "b", provide_db));
+    root.shutdown().await.unwrap();
+    let expected = ["a without db up", "b with cache up", "b with cache down", "a without db down"];
+    assert_eq!(log.take(), expected);
+}
+
+#[tokio::test]
+async fn two_plugins_that_want_the_services_of_each_others_children_settle() {
+    let ((root, reports), log) = (kernel(), Log::default());
+    let a = wanting::<Db>(&log, "a", |ctx| drop(ctx.plugin(plugin("cache", provide_cache))));
+    let b = wanting::<Cache>(&log, "b", |ctx| drop(ctx.plugin(plugin("db", provide_db))));
+    // Mounted by one setup, they advance in lockstep.
+    root.plugin(plugin("both", move |ctx| drop([ctx.plugin(a.clone()), ctx.plugin(b.clone())])));
+
+    assert_eq!(reports.take(), NOTHING);
+    root.fiber().ready().await.unwrap();
+    let expected =
+        ["a without db up", "b without cache up", "b without cache down", "b with cache up"];
+    assert_eq!(log.take(), expected);
+}
+
+#[tokio::test]
+async fn a_child_does_not_reload_for_a_service_that_leaves_with_its_parent() {
+    let ((root, _), log) = (kernel(), Log::default());
+    let (parent, ctx) = host(&root);
+    provide_db(&ctx);
+    ctx.plugin(wanting::<Db>(&log, "child", |_| {}));
+    parent.dispose().await.unwrap();
+    assert_eq!(log.take(), ["child with db up", "child with db down"]);
+}
