@@ -15,6 +15,7 @@ mod optional;
 mod reentrancy;
 mod registry;
 mod root;
+mod runtime;
 mod scopes;
 mod services;
 mod support;
