@@ -14,6 +14,7 @@ use slab::Slab;
 use tracing::level_filters::LevelFilter;
 
 use super::driver::{Jobs, Notice};
+use super::reloads::Reloads;
 use super::services::Wish;
 use super::{Awaited, EffectKind, FiberId, Job, Kernel, Load, Node, Phase, Undo};
 use crate::FiberState::{self, Active, Disposed, Failed, Loading, Pending, Unloading};
@@ -30,6 +31,7 @@ pub(crate) struct Graph {
     pub(super) jobs: Jobs,
     /// Disposals of single provisions, waiting for the last dependent to let go.
     pub(super) releases: HashMap<u64, Sender<()>>,
+    pub(super) reloads: Reloads,
     /// Where lifecycle listeners register.
     pub(super) root_scope: Arc<ScopeNode>,
     notices: VecDeque<Notice>,
@@ -46,6 +48,7 @@ impl Graph {
             dirty: VecDeque::new(),
             jobs: Jobs::new(),
             releases: HashMap::new(),
+            reloads: Reloads::default(),
             root_scope,
             notices: VecDeque::new(),
             announcing: false,
@@ -110,12 +113,16 @@ impl Graph {
     pub(crate) fn dispose(&mut self, id: FiberId) {
         if let Some(node) = self.get_mut(id) {
             node.disposed = true;
+            if !self.parent_is_leaving(id) {
+                self.forget_reloads();
+            }
             self.invalidate(id);
         }
     }
 
     pub(crate) fn restart(&mut self, id: FiberId) -> Result<(), KernelError> {
         self.get(id).filter(|node| !node.disposed).ok_or(KernelError::Inactive)?;
+        self.forget_reloads();
         self.invalidate(id);
         Ok(())
     }
@@ -131,7 +138,7 @@ impl Graph {
         if ticket > node.config_ticket {
             (node.config, node.config_ticket) = (Some(Arc::new(Ok(config))), ticket);
             if restart {
-                self.invalidate(id);
+                return self.restart(id);
             }
         }
         Ok(())
@@ -223,7 +230,9 @@ impl Graph {
             }
             Active if stale => self.begin_unload(id),
             Loading | Active if !stale => {
-                if self.wish(id).differs_from(&self.nodes[id.index].needs) {
+                let wish = self.wish(id);
+                if wish.differs_from(&self.nodes[id.index].needs) {
+                    self.remember_reload(id, &wish);
                     self.invalidate(id);
                 }
             }

@@ -10,6 +10,7 @@ mod frames;
 mod graph;
 mod load;
 mod node;
+mod reloads;
 mod services;
 mod unwind;
 mod work;

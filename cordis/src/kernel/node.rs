@@ -14,7 +14,7 @@ use crate::util::Waiters;
 use crate::{BoxPlugin, Effect, Error, FiberState, KernelError, ServiceKey};
 
 /// A place in the slab, and a serial number that tells its occupants apart.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct FiberId {
     pub(crate) index: usize,
     pub(crate) serial: u64,

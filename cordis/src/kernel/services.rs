@@ -88,6 +88,9 @@ impl Graph {
 
     /// Takes a provision out of its slot. If loads still hold it, returns a signal of their end.
     pub(super) fn uninstall(&mut self, provision: &Arc<Provision>) -> Option<Receiver<()>> {
+        if provision.is(Visibility::Visible) {
+            self.forget_reloads();
+        }
         self.withdraw(provision);
         provision.slot.current.write().take_if(|current| Arc::ptr_eq(current, provision));
         let provisions = &mut self.nodes[provision.owner.index].provisions;
@@ -140,6 +143,7 @@ impl Graph {
 
     pub(crate) fn recheck(&mut self, provision: &Provision) {
         if let Some(kernel) = self.kernel.upgrade() {
+            self.forget_reloads();
             provision.test_version.store(kernel.next_id(), Relaxed);
             self.touch_dependents(provision);
         }
@@ -162,7 +166,7 @@ impl Graph {
         // Nothing can depend on a fiber that has no load yet, which spares the usual case the walk.
         if provision.id != need.bound && node.load.is_some() {
             let mut leaving = false;
-            for support in self.supports([provision.owner]) {
+            for support in self.supports([provision.owner], false) {
                 if support.id == node.id {
                     return Availability::Circular(provision);
                 }
@@ -171,6 +175,9 @@ impl Graph {
             // Two fibers that reloaded for each other's departing services would never settle.
             if leaving {
                 return Availability::Absent;
+            }
+            if need.optional && self.supports([provision.owner], true).any(|it| it.id == node.id) {
+                return Availability::Circular(provision);
             }
         }
         if provision.test.is_none() {
@@ -196,6 +203,10 @@ impl Graph {
                     self.ask(id, index, &provision);
                     // A binding holds until the test says otherwise.
                     Some(provision).filter(|provision| provision.id == bound)
+                }
+                Availability::Circular(_) if optional && !self.reloads.leanings.is_empty() => {
+                    self.reloads.held_back.insert(id);
+                    None
                 }
                 _ => {
                     missing |= !optional;
@@ -262,14 +273,19 @@ impl Graph {
         {
             return callers.iter().any(|frame| frame.is_setup_of(id));
         }
-        self.supports(callers.iter().map(|frame| frame.fiber)).any(|node| match awaited {
+        self.supports(callers.iter().map(|frame| frame.fiber), false).any(|node| match awaited {
             Awaited::Fiber(id) => node.id == id,
             Awaited::Release(held) => node.bindings.iter().any(|provision| provision.id == held),
         })
     }
 
-    /// `fibers`, and all that are above them through parentage and bindings.
-    fn supports(&self, fibers: impl IntoIterator<Item = FiberId>) -> impl Iterator<Item = &Node> {
+    /// `fibers`, and all that are above them through parentage and bindings, and if `remembered`
+    /// also through what they [leaned on](super::reloads).
+    fn supports(
+        &self,
+        fibers: impl IntoIterator<Item = FiberId>,
+        remembered: bool,
+    ) -> impl Iterator<Item = &Node> {
         let mut stack: Vec<FiberId> = fibers.into_iter().collect();
         let mut seen = HashSet::new();
         std::iter::from_fn(move || {
@@ -277,6 +293,9 @@ impl Graph {
             let node = unseen.find_map(|id| self.get(id))?;
             stack.extend(node.bindings.iter().map(|provision| provision.owner));
             stack.extend(node.owner.as_ref().map(|owner| owner.load.fiber));
+            if remembered {
+                stack.extend(self.reloads.leanings.get(&node.id).into_iter().flatten());
+            }
             Some(node)
         })
     }

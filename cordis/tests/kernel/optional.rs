@@ -14,7 +14,7 @@ fn wanting<S: Service>(
 ) -> BoxPlugin {
     let (log, loads) = (log.clone(), Arc::new(AtomicUsize::new(0)));
     let run = move |ctx: Context, service: Option<Inject<S>>| async move {
-        assert!(loads.fetch_add(1, SeqCst) < 20, "it keeps reloading");
+        assert!(loads.fetch_add(1, SeqCst) < 50, "it keeps reloading");
         let with = if service.is_some() { "with" } else { "without" };
         trace(&ctx, &log, format!("{name} {with} {}", S::NAME));
         setup(&ctx);
@@ -96,4 +96,52 @@ async fn a_child_does_not_reload_for_a_service_that_leaves_with_its_parent() {
     ctx.plugin(wanting::<Db>(&log, "child", |_| {}));
     parent.dispose().await.unwrap();
     assert_eq!(log.take(), ["child with db up", "child with db down"]);
+}
+
+#[cordis::service(name = "queue")]
+struct Queue;
+
+/// Three plugins, each wanting the service of the next, and each taking `turns` to unload.
+fn ring(log: &Log, turns: usize) -> [BoxPlugin; 3] {
+    let slow = move |provide: fn(&Context)| {
+        move |ctx: &Context| {
+            provide(ctx);
+            (0..turns).for_each(|_| drop(ctx.defer(tokio::task::yield_now)));
+        }
+    };
+    [
+        wanting::<Cache>(log, "a", slow(provide_db)),
+        wanting::<Queue>(log, "b", slow(provide_cache)),
+        wanting::<Db>(log, "c", slow(|ctx| drop(ctx.provide(Arc::new(Queue))))),
+    ]
+}
+
+#[tokio::test]
+async fn a_ring_of_optional_services_settles_with_one_link_absent() {
+    for (turns, order) in [0, 1, 2].into_iter().flat_map(|n| [(n, [0, 1, 2]), (n, [2, 1, 0])]) {
+        let (root, reports) = kernel();
+        let members = ring(&Log::default(), turns);
+        let fibers = order.map(|index| root.plugin(members[index].clone()));
+        for restarted in 0..=fibers.len() {
+            fibers[..restarted].iter().for_each(|fiber| drop(fiber.restart()));
+            root.fiber().ready().await.unwrap();
+            let absent = fibers.iter().flat_map(|fiber| fiber.diagnose().unwrap().unmet);
+            assert_eq!(absent.count(), 1, "{turns} turns, {order:?}, {restarted} restarted");
+        }
+        assert_eq!(reports.take(), NOTHING);
+    }
+}
+
+#[tokio::test]
+async fn an_optional_service_is_bound_once_the_cycle_is_gone() {
+    let ((root, _), log) = (kernel(), Log::default());
+    root.plugin(wanting::<Db>(&Log::default(), "a", provide_cache));
+    let b = root.plugin(wanting::<Queue>(&log, "b", |_| {}));
+    let child = b.context().unwrap().plugin(plugin("child", provide_db));
+    root.plugin(wanting::<Cache>(&Log::default(), "c", |ctx| drop(ctx.provide(Arc::new(Queue)))));
+    assert_eq!(log.take(), ["b without queue up"]);
+
+    child.dispose().await.unwrap();
+    root.fiber().ready().await.unwrap();
+    assert_eq!(log.take(), ["b without queue down", "b with queue up"]);
 }
