@@ -63,6 +63,13 @@ pub trait IntoPlugin<M>: Sized {
         BoxPlugin { name: Some(name.into()), ..self.into_plugin() }
     }
 
+    /// Makes diagnostics point to the caller's line rather than to where it is mounted, for builders
+    /// that collect plugins and mount them later.
+    #[track_caller]
+    fn located_here(self) -> BoxPlugin {
+        BoxPlugin { location: Some(Location::caller()), ..self.into_plugin() }
+    }
+
     /// Sets what its [`Config`](crate::Config) parameter is read from.
     fn config(self, config: impl Serialize) -> BoxPlugin {
         BoxPlugin { config: Some(Arc::new(raw_config(config))), ..self.into_plugin() }
@@ -124,11 +131,18 @@ pub struct BoxPlugin {
     pub(crate) manifest: Manifest,
     pub(crate) config: Option<Arc<RawConfig>>,
     name: Option<Arc<str>>,
+    location: Option<&'static Location<'static>>,
 }
 
 impl BoxPlugin {
     pub(crate) fn holder(name: Arc<str>) -> Self {
-        Self { setup: None, manifest: Manifest::default(), config: None, name: Some(name) }
+        Self {
+            setup: None,
+            manifest: Manifest::default(),
+            config: None,
+            name: Some(name),
+            location: None,
+        }
     }
 
     /// Its name in diagnostics.
@@ -158,7 +172,13 @@ impl<P: Plugin> IntoPlugin<()> for P {
     fn into_plugin(self) -> BoxPlugin {
         let mut manifest = Manifest::default();
         P::Params::declare(&mut manifest);
-        BoxPlugin { setup: Some(Arc::new(self)), manifest, config: None, name: None }
+        BoxPlugin {
+            setup: Some(Arc::new(self)),
+            manifest,
+            config: None,
+            name: None,
+            location: None,
+        }
     }
 }
 
@@ -210,7 +230,9 @@ impl Context {
     /// awaiting it gives [`KernelError::Inactive`].
     #[track_caller]
     pub fn plugin<M>(&self, plugin: impl IntoPlugin<M>) -> Fiber {
-        let id = self.kernel().mount(self, plugin.into_plugin(), Location::caller(), |_, id| id);
+        let plugin = plugin.into_plugin();
+        let location = plugin.location.unwrap_or(Location::caller());
+        let id = self.kernel().mount(self, plugin, location, |_, id| id);
         Fiber::new(self.kernel().clone(), id.unwrap_or(FiberId::REFUSED))
     }
 }

@@ -1,0 +1,223 @@
+use std::any::Any;
+use std::sync::Arc;
+
+use cordis::{IntoPlugin, Registered};
+use dsh_session::store::StoreError;
+use dsh_session::{Owner, Session, SessionHeader, SessionId, Settings};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::live::{Live, check_ready};
+use super::preset::Mounted;
+use super::registry::Reservation;
+use super::setup::{NewScope, Setup, setup_methods};
+use super::{Agent, AgentCreated, Agents, Limits};
+use crate::SetupError;
+
+/// The setup of one agent. It ends in [`create`](Self::create) or [`open`](Self::open).
+///
+/// What is added here is the agent's own, and can't be stored: to open its session again, supply it
+/// again. What belongs to every such agent goes in a [`Preset`](super::Preset).
+#[derive(Debug)]
+#[must_use = "no agent exists until `create` or `open` is awaited"]
+pub struct AgentBuilder {
+    agents: Agents,
+    preset: Option<String>,
+    setup: Setup,
+    id: Option<String>,
+    owner: Option<Owner>,
+    cwd: Option<String>,
+    params: Option<Result<Value, String>>,
+    keep_alive: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+impl AgentBuilder {
+    pub(super) fn new(agents: Agents, preset: Option<String>) -> Self {
+        let setup = Setup::default();
+        Self {
+            agents,
+            preset,
+            setup,
+            id: None,
+            owner: None,
+            cwd: None,
+            params: None,
+            keep_alive: None,
+        }
+    }
+
+    pub(crate) fn keep_alive(self, harness: Arc<dyn Any + Send + Sync>) -> Self {
+        Self { keep_alive: Some(harness), ..self }
+    }
+
+    setup_methods!();
+
+    /// Sets the id for [`create`](Self::create), which is otherwise random. See [`SessionId`].
+    pub fn id(self, id: impl AsRef<str>) -> Self {
+        Self { id: Some(id.as_ref().to_owned()), ..self }
+    }
+
+    /// Sets the user or tenant that the session belongs to. Opening it takes the same owner.
+    pub fn owner(self, owner: impl Into<Owner>) -> Self {
+        Self { owner: Some(owner.into()), ..self }
+    }
+
+    /// Sets the folder that a new session's agent works in.
+    pub fn cwd(self, folder: impl Into<String>) -> Self {
+        Self { cwd: Some(folder.into()), ..self }
+    }
+
+    /// Sets the parameters that are stored with the session, and given to the preset's
+    /// [`each_agent`](super::Preset::each_agent) plugins. Opening it needs none, or the same.
+    pub fn params(self, params: impl Serialize) -> Self {
+        let invalid = |error| format!("the agent's parameters can't be stored: {error}");
+        Self { params: Some(serde_json::to_value(params).map_err(invalid)), ..self }
+    }
+
+    /// Makes the agent, with a new session. Its plugins are active before anyone can see it.
+    ///
+    /// # Errors
+    /// If the id is taken, a name is malformed, or a plugin fails or waits for a service. Nothing is
+    /// left behind, and neither is it if the future is dropped before the session is stored.
+    pub async fn create(self) -> Result<Agent, SetupError> {
+        let random = || Ok(SessionId::random(&**self.agents.context().runtime()));
+        let id = self.id.as_deref().map_or_else(random, str::parse)?;
+        let reservation =
+            self.agents.reserve(&id).await.map_err(|_| StoreError::Exists(id.clone()))?;
+        self.build(reservation, id, None).await
+    }
+
+    /// The agent of the session `id`: the one that is open, else the stored session resumed, else a
+    /// new one.
+    ///
+    /// # Errors
+    /// Those of [`create`](Self::create); if the session has another owner, preset or parameters; if
+    /// another process has it open; or if it is open here and this builder has a setup of its own,
+    /// which that agent would not get.
+    pub async fn open(self, id: impl AsRef<str>) -> Result<Agent, SetupError> {
+        let id: SessionId = id.as_ref().parse()?;
+        let reservation = match self.agents.reserve(&id).await {
+            Ok(reservation) => reservation,
+            Err(open) => return self.share(open),
+        };
+        let stored = match self.agents.services().sessions.header(self.agents.context(), &id).await
+        {
+            Ok(header) => self.check_header(&header).map(|()| Some(header))?,
+            Err(StoreError::NotFound(_)) => None,
+            Err(error) => return Err(error.into()),
+        };
+        self.build(reservation, id, stored).await
+    }
+
+    fn share(self, open: Agent) -> Result<Agent, SetupError> {
+        self.check_header(open.header())?;
+        let model = self.setup.model.as_deref().map(str::parse).transpose()?;
+        if self.setup.is_custom() || model.is_some_and(|model| open.0.live.settings.model != model)
+        {
+            let why = "its agent is open, and would not get this setup; use that agent \
+                       (`agents().get(id)`), or put the setup in a preset";
+            return Err(SetupError::Mismatch { id: open.id().clone(), why: why.into() });
+        }
+        Ok(open)
+    }
+
+    fn check_header(&self, stored: &SessionHeader) -> Result<(), SetupError> {
+        let why = if stored.owner != self.owner {
+            "it has another owner".to_owned()
+        } else if stored.preset != self.preset {
+            match &stored.preset {
+                Some(preset) => format!("it belongs to the preset `{preset}`; open it with that"),
+                None => "it was made without a preset; open it as it was made".to_owned(),
+            }
+        } else if self.params.as_ref().is_some_and(|params| params.as_ref() != Ok(&stored.params)) {
+            "it has other parameters; leave them out to use the stored ones".to_owned()
+        } else if stored.ad_hoc && !self.setup.is_custom() {
+            "its agent had a setup of its own, which may hold guards; supply that again".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(SetupError::Mismatch { id: stored.id.clone(), why })
+    }
+
+    fn new_header(&self, id: SessionId) -> Result<SessionHeader, SetupError> {
+        let mut header = SessionHeader::new(id);
+        (header.owner, header.cwd) = (self.owner.clone(), self.cwd.clone());
+        header.params =
+            self.params.clone().unwrap_or(Ok(Value::Null)).map_err(SetupError::Invalid)?;
+        header.preset.clone_from(&self.preset);
+        header.ad_hoc = self.preset.is_some() && self.setup.is_custom();
+        Ok(header)
+    }
+
+    fn resolve(&self, preset: Option<&Mounted>) -> Result<(Settings, Limits), SetupError> {
+        let setups = preset.map(|mounted| &mounted.preset.setup).into_iter().chain([&self.setup]);
+        let model = setups.clone().rev().find_map(|setup| setup.model.as_deref());
+        let no_model = || "the agent has no model; add `.model(\"provider/model\")`".to_owned();
+        let mut settings =
+            Settings::new(model.ok_or_else(no_model).map_err(SetupError::Invalid)?.parse()?);
+        let mut limits = Limits::default();
+        for setup in setups {
+            setup.settings.iter().for_each(|edit| edit(&mut settings));
+            setup.limits.iter().for_each(|edit| edit(&mut limits));
+        }
+        Ok((settings, limits))
+    }
+
+    async fn build(
+        self,
+        reservation: Reservation,
+        id: SessionId,
+        stored: Option<Arc<SessionHeader>>,
+    ) -> Result<Agent, SetupError> {
+        let preset =
+            self.preset.as_deref().map(|name| self.agents.find_preset(name)).transpose()?;
+        let (settings, limits) = self.resolve(preset.as_deref())?;
+        let parent = preset.as_ref().map_or(self.agents.context(), |mounted| &mounted.scope);
+        let mut new = self.setup.open_scope(parent, format!("agent {id}"))?;
+        let session = match self.start(&mut new, preset.as_ref(), id, stored).await {
+            Ok(session) => session,
+            Err(error) => {
+                new.undo().await.ok();
+                return Err(error);
+            }
+        };
+        let (scope, plugins) = (new.scope.clone(), std::mem::take(&mut new.plugins));
+        let live =
+            Live::new(session, scope, self.agents.services().clone(), plugins, settings, limits);
+        let publish = reservation.publisher();
+        let agent = live.start(parent, reservation, self.keep_alive)?;
+        new.kept = true;
+        publish(&agent);
+        new.scope.emit(&AgentCreated { agent: agent.to_local() });
+        Ok(agent)
+    }
+
+    /// Runs the setup first, so that one that fails leaves no session in the store.
+    async fn start(
+        &self,
+        new: &mut NewScope,
+        preset: Option<&Registered<Mounted>>,
+        id: SessionId,
+        stored: Option<Arc<SessionHeader>>,
+    ) -> Result<Session, SetupError> {
+        let header = match &stored {
+            Some(stored) => SessionHeader::clone(stored),
+            None => self.new_header(id)?,
+        };
+        self.setup.fill(new, self.agents.services())?;
+        if let Some(mounted) = preset {
+            let own = mounted.preset.each_agent.iter().cloned();
+            new.plugins.extend(own.map(|plugin| new.scope.plugin(plugin.config(&header.params))));
+            new.plugins.extend_from_slice(&mounted.plugins);
+        }
+        check_ready(&new.plugins).await?;
+        let sessions = &self.agents.services().sessions;
+        if stored.is_none() {
+            return Ok(sessions.create(&new.scope, header).await?);
+        }
+        let session = sessions.open(&new.scope, &header.id).await?;
+        // Another process may have deleted it and made a new one since its header was read.
+        self.check_header(session.header())?;
+        Ok(session)
+    }
+}

@@ -1,0 +1,24 @@
+//! Agents: making them, giving them input, and following what they do.
+
+mod builder;
+mod driver;
+mod events;
+mod handle;
+mod live;
+mod outcome;
+mod preset;
+mod prompt;
+mod registry;
+mod run;
+mod setup;
+
+pub use builder::AgentBuilder;
+pub use events::{AgentCreated, AgentDisposed, AgentFailed, Status, StatusChanged};
+pub use handle::{Agent, Cancel, LocalAgent};
+pub use outcome::{Outcome, RunEvent};
+pub use preset::Preset;
+pub(crate) use prompt::read_value;
+pub use prompt::{Prompt, PromptValue};
+pub use registry::{Agents, agents};
+pub use run::Run;
+pub use setup::Limits;

@@ -1,0 +1,274 @@
+//! A kernel with the base plugins mounted.
+
+use std::fmt;
+use std::sync::Arc;
+
+use cordis::{BoxPlugin, Context, Inject, IntoPlugin, Report, Root, Runtime, Service};
+use dsh_session::store::{Filter, StoreError};
+use dsh_session::{Failure, Log, SessionHeader, Sessions};
+
+use crate::agent::{AgentBuilder, Agents};
+use crate::tool::{IntoTool, State, Tools};
+use crate::{Agent, SetupError, plugins};
+
+/// A running set of plugins, and the place to make agents. Clones share it.
+///
+/// It runs until [`shutdown`](Self::shutdown), or until the last clone and the last agent made
+/// through it are dropped.
+///
+/// ```
+/// # use dsh_core::{prelude::*, testing::{ScriptedModel, say}};
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<()> {
+/// # let models = ScriptedModel::new([say("Hello.")]);
+/// let harness = Harness::builder().plugin(models).start().await?;
+/// let agent = harness.agent("scripted/model").system("Be brief.").open("chat-1").await?;
+/// agent.run("Hi").await?;
+/// assert_eq!(harness.read_session("chat-1").await?.history().len(), 2);
+/// harness.shutdown().await?;
+/// # Ok(()) }
+/// ```
+#[derive(Debug, Clone)]
+pub struct Harness(Arc<Running>);
+
+#[derive(Debug)]
+struct Running {
+    ctx: Context,
+    agents: Arc<Agents>,
+    sessions: Arc<Sessions>,
+    root: Root,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        // Agents stop before any policy unloads.
+        drop(self.agents.dispose_all());
+    }
+}
+
+impl Harness {
+    /// The base plugins, to be added to or changed.
+    pub fn builder() -> HarnessBuilder {
+        let base = [
+            plugins::sessions.named("sessions").provides::<Sessions>(),
+            plugins::models.named("models").provides::<crate::model::Models>(),
+            plugins::tools.named("tools").provides::<Tools>(),
+            plugins::system_prompt
+                .named("system_prompt")
+                .provides::<crate::system_prompt::SystemPrompt>(),
+            plugins::loops.named("loops").provides::<crate::turn::Loops>(),
+            plugins::agents.named("agents").provides::<Agents>(),
+            plugins::memory_store.named("store"),
+            plugins::default_loop.named("default_loop"),
+        ];
+        HarnessBuilder {
+            plugins: base.into(),
+            states: Vec::new(),
+            runtime: None,
+            sink: None,
+            error: None,
+        }
+    }
+
+    /// Starts an agent on `model`, which is written `provider/model`.
+    pub fn agent(&self, model: impl AsRef<str>) -> AgentBuilder {
+        self.0.agents.agent(model).keep_alive(self.0.clone())
+    }
+
+    /// Starts an agent from the [`Preset`](crate::Preset) with this name.
+    pub fn preset(&self, name: impl Into<String>) -> AgentBuilder {
+        self.0.agents.preset(name).keep_alive(self.0.clone())
+    }
+
+    /// Opens a stored session with the preset and the parameters that it names, whoever owns it.
+    ///
+    /// # Errors
+    /// If there is no such session, its preset is not mounted, or it was not made by a preset alone.
+    pub async fn resume(&self, id: impl AsRef<str>) -> Result<Agent, SetupError> {
+        let builder = self.0.agents.builder_of(id.as_ref()).await?;
+        builder.keep_alive(self.0.clone()).open(id).await
+    }
+
+    /// The registry of open agents.
+    pub fn agents(&self) -> &Agents {
+        &self.0.agents
+    }
+
+    /// The stored sessions that pass `filter`, oldest first.
+    ///
+    /// # Errors
+    /// If the store fails.
+    pub async fn list_sessions(
+        &self,
+        filter: Filter,
+    ) -> Result<Vec<Arc<SessionHeader>>, StoreError> {
+        self.0.sessions.list(&self.0.ctx, filter).await
+    }
+
+    /// What the store has of a session, open or not.
+    ///
+    /// # Errors
+    /// If there is no such session, or it is damaged.
+    pub async fn read_session(&self, id: impl AsRef<str>) -> Result<Log, SetupError> {
+        Ok(self.0.sessions.read(&self.0.ctx, &id.as_ref().parse()?).await?)
+    }
+
+    /// Removes a session for good. Dispose its agent first.
+    ///
+    /// # Errors
+    /// If there is no such session, or it is open.
+    pub async fn delete_session(&self, id: impl AsRef<str>) -> Result<(), SetupError> {
+        Ok(self.0.sessions.delete(&self.0.ctx, &id.as_ref().parse()?).await?)
+    }
+
+    /// The context that the plugins are mounted on. Use it to mount more, listen, or find services.
+    pub fn context(&self) -> &Context {
+        &self.0.ctx
+    }
+
+    /// Disposes every agent, and then unloads every plugin.
+    ///
+    /// # Errors
+    /// If a session could not be stored. Everything is shut down all the same.
+    pub async fn shutdown(&self) -> Result<(), Failure> {
+        let closed = self.0.agents.dispose_all().await;
+        // Only a wait from inside a plugin is refused, and the shutdown goes on without it.
+        self.0.root.shutdown().await.ok();
+        closed
+    }
+}
+
+type Extension = Box<dyn FnOnce(&Context) -> Context + Send + Sync>;
+
+/// The plugins of a [`Harness`].
+///
+/// It begins with the [base plugins](plugins) under these names: `sessions`, `models`, `tools`,
+/// `system_prompt`, `loops`, `agents`, `store` (in memory) and `default_loop`.
+#[must_use = "nothing runs until `start` is awaited"]
+pub struct HarnessBuilder {
+    plugins: Vec<BoxPlugin>,
+    states: Vec<Extension>,
+    runtime: Option<Arc<dyn Runtime>>,
+    sink: Option<Box<dyn Fn(Report) + Send + Sync>>,
+    error: Option<SetupError>,
+}
+
+impl fmt::Debug for HarnessBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HarnessBuilder").field("plugins", &self.plugins).finish_non_exhaustive()
+    }
+}
+
+impl HarnessBuilder {
+    /// Adds a plugin, such as a model adapter, a policy or a [`Preset`](crate::Preset). Order
+    /// doesn't matter: each loads when its dependencies are there.
+    #[track_caller]
+    pub fn plugin<M>(mut self, plugin: impl IntoPlugin<M>) -> Self {
+        self.plugins.push(plugin.located_here());
+        self
+    }
+
+    /// Leaves out the plugin with this name.
+    pub fn without(mut self, name: &str) -> Self {
+        if self.plugins.extract_if(.., |plugin| plugin.name() == name).count() == 0 {
+            let known: Vec<_> = self.plugins.iter().map(BoxPlugin::name).collect();
+            let message = format!("the harness has no plugin `{name}`; it has {known:?}");
+            self.error.get_or_insert(SetupError::Invalid(message));
+        }
+        self
+    }
+
+    /// Puts `plugin` in the place of the one with this name.
+    #[track_caller]
+    pub fn replace<M>(self, name: &str, plugin: impl IntoPlugin<M>) -> Self {
+        self.without(name).plugin(plugin.named(name))
+    }
+
+    /// Keeps sessions with this plugin, such as [`jsonl_store`](plugins::jsonl_store), in place of
+    /// memory.
+    #[track_caller]
+    pub fn store<M>(self, plugin: impl IntoPlugin<M>) -> Self {
+        self.replace("store", plugin)
+    }
+
+    /// Gives every agent this tool.
+    #[track_caller]
+    pub fn tool(self, tool: impl IntoTool) -> Self {
+        let tool = tool.into_tool();
+        let name = format!("tool {}", tool.schema().name);
+        let register = |ctx: Context, tools: Inject<Tools>| async move {
+            tools.register(&ctx, tool)?;
+            Ok(())
+        };
+        self.plugin(register.named(name))
+    }
+
+    /// Gives every tool `value`, which it takes as [`State<T>`].
+    pub fn state<T: Send + Sync + 'static>(mut self, value: T) -> Self {
+        self.states.push(Box::new(|ctx| ctx.extend(State::new(value))));
+        self
+    }
+
+    /// Provides `service` to every plugin and tool.
+    #[track_caller]
+    pub fn provide<S: Service + ?Sized>(self, service: Arc<S>) -> Self {
+        let provide = |ctx: Context| async move {
+            ctx.provide(service)?;
+            Ok(())
+        };
+        self.plugin(provide.named(S::NAME).provides::<S>())
+    }
+
+    /// Runs on `runtime` in place of the current Tokio executor.
+    pub fn runtime(mut self, runtime: impl Runtime) -> Self {
+        self.runtime = Some(Arc::new(runtime));
+        self
+    }
+
+    /// Receives the errors that have no caller, which are otherwise logged with `tracing`.
+    pub fn on_report(mut self, sink: impl Fn(Report) + Send + Sync + 'static) -> Self {
+        self.sink = Some(Box::new(sink));
+        self
+    }
+
+    /// Mounts the plugins, and waits until all are active.
+    ///
+    /// # Errors
+    /// If a plugin fails or still waits for a service. The error says which and why, and the
+    /// others are unloaded again.
+    pub async fn start(self) -> Result<Harness, SetupError> {
+        self.error.map_or(Ok(()), Err)?;
+        let mut root = Root::builder(self.runtime.or_else(ambient).ok_or(SetupError::NoRuntime)?);
+        if let Some(sink) = self.sink {
+            root = root.on_report(sink);
+        }
+        let root = root.build();
+        let ctx = self.states.into_iter().fold(Context::clone(&root), |ctx, extend| extend(&ctx));
+        self.plugins.into_iter().for_each(|plugin| drop(ctx.plugin(plugin)));
+
+        let ready = root.fiber().ready().await.map_err(SetupError::from);
+        match ready.and_then(|()| Ok((required(&ctx)?, required(&ctx)?))) {
+            Ok((agents, sessions)) => {
+                Ok(Harness(Arc::new(Running { ctx, agents, sessions, root })))
+            }
+            Err(error) => {
+                root.shutdown().await.ok();
+                Err(error)
+            }
+        }
+    }
+}
+
+fn required<S: Service>(ctx: &Context) -> Result<Arc<S>, SetupError> {
+    let missing = || format!("a harness needs the `{}` service; mount its plugin", S::NAME);
+    ctx.get().ok_or_else(|| SetupError::Invalid(missing()))
+}
+
+#[cfg(feature = "tokio")]
+fn ambient() -> Option<Arc<dyn Runtime>> {
+    Some(Arc::new(cordis::TokioRuntime::current()?))
+}
+
+#[cfg(not(feature = "tokio"))]
+fn ambient() -> Option<Arc<dyn Runtime>> {
+    None
+}

@@ -1,0 +1,115 @@
+//! An embeddable agent runtime in which everything is a plugin.
+//!
+//! ```
+//! use dsh_core::prelude::*;
+//! use dsh_core::testing::{ScriptedModel, call, say};
+//!
+//! /// Current weather in a city.
+//! #[tool]
+//! async fn weather(city: String) -> Result<String> {
+//!     Ok(format!("18 °C and clear in {city}"))
+//! }
+//!
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<()> {
+//! let model = ScriptedModel::new([call("weather", json!({ "city": "Oslo" })), say("No coat.")]);
+//! let harness = Harness::builder().plugin(model).start().await?;
+//! let agent = harness.agent("scripted/model").tool(weather).create().await?;
+//! assert_eq!(agent.run("Do I need a coat in Oslo?").await?.text(), "No coat.");
+//! # Ok(()) }
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | make and run agents | [`Harness`], [`Agent`], [`Run`], [`Preset`] |
+//! | write tools, or a policy for them | [`mod@tool`] |
+//! | write a loop | [`turn`] |
+//! | add to the system prompt | [`system_prompt`] |
+//! | connect a model | [`model`] |
+//! | read or extend the log | [`session`] |
+//! | write any other plugin | [`cordis`] |
+
+pub mod agent;
+mod error;
+mod harness;
+pub mod model;
+pub mod system_prompt;
+#[cfg(feature = "testing")]
+pub mod testing;
+pub mod tool;
+pub mod turn;
+
+pub use agent::{Agent, LocalAgent, Outcome, Preset, Prompt, PromptValue, Run, RunEvent};
+pub use cordis::{self, Error, Result};
+/// Turns a function into a [`Tool`].
+///
+/// The function's doc comment is the tool's description, and each parameter's describes that
+/// argument. A parameter whose type is [`FromCall`](tool::FromCall) is supplied by the harness. Any
+/// other is an argument for the model, and must implement `Deserialize` and `JsonSchema`; an
+/// `Option` may be left out.
+///
+/// It returns a `String`, any `Serialize` value or a [`ToolOutput`], or a `Result` of one. A
+/// function that isn't `async` runs on a thread where it may block.
+///
+/// The options are `name = "…"`, [`read_only`](Tool::read_only), [`parallel`](Tool::parallel),
+/// [`timeout = Duration::…`](Tool::timeout) and `crate = path`.
+///
+/// ```
+/// use dsh_core::prelude::*;
+///
+/// struct Library(Vec<&'static str>);
+///
+/// /// Finds books by title.
+/// #[tool(read_only)]
+/// async fn find_books(
+///     /// A part of the title.
+///     query: String,
+///     /// The most books to list.
+///     limit: Option<usize>,
+///     library: State<Library>,
+/// ) -> Vec<&'static str> {
+///     let Library(titles) = &*library;
+///     let found = titles.iter().filter(|title| title.contains(&query));
+///     found.take(limit.unwrap_or(10)).copied().collect()
+/// }
+///
+/// // The function now takes nothing, and returns the tool.
+/// assert_eq!(find_books().schema().parameters["required"], json!(["query"]));
+/// ```
+pub use dsh_derive::tool;
+pub use dsh_session as session;
+pub use error::SetupError;
+pub use harness::{Harness, HarnessBuilder};
+pub use tool::{Call, Tool, ToolOutput};
+pub use turn::{Step, Turn};
+pub use {schemars, serde_json};
+
+/// The base plugins, in the order in which [`Harness`] mounts them, and the JSONL store.
+pub mod plugins {
+    pub use dsh_session::{jsonl_store, memory_store, sessions};
+
+    pub use crate::agent::agents;
+    pub use crate::model::models;
+    pub use crate::system_prompt::system_prompt;
+    pub use crate::tool::tools;
+    pub use crate::turn::{default_loop, loops};
+}
+
+/// What most programs use: `use dsh_core::prelude::*;`.
+pub mod prelude {
+    pub use cordis::{self, Config, Context, Error, Event, Inject, IntoPlugin, Next, Result};
+    pub use dsh_session::event::EndReason;
+    pub use dsh_session::{Message, jsonl_store};
+    pub use schemars::{self, JsonSchema};
+    pub use serde_json::json;
+
+    pub use crate::tool::{NoArgs, PreExecute, State, Verdict, With};
+    pub use crate::{
+        Agent, Call, Harness, LocalAgent, Outcome, Preset, Prompt, PromptValue, Run, RunEvent,
+        Step, Tool, ToolOutput, Turn, tool,
+    };
+}
+
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::tool::signature::{Arguments, FallibleKind, PlainKind, Signature};
+}

@@ -1,0 +1,160 @@
+//! Sending a logged request, and logging what comes of it.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use cordis::CancelToken;
+use dsh_session::event::{Finish, Reply, RequestFailed};
+use dsh_session::{
+    Block, CallId, ErrorCode, Failure, LogEvent, Message, ModelName, Projection, Record, Request,
+    RequestId, Session,
+};
+use futures_util::StreamExt;
+
+use super::assemble::Assembler;
+use super::{ChunkStream, LlmStream, RequestError, Retry};
+use crate::LocalAgent;
+use crate::turn::{cancelled, plugin_failure};
+
+const MAX_ATTEMPTS: u32 = 100;
+
+/// One request in flight. However it ends, dropped too, the log says so.
+pub(crate) struct Attempt<'a> {
+    agent: &'a LocalAgent,
+    turn: &'a CancelToken,
+    request: RequestId,
+    model: ModelName,
+    assembler: Assembler,
+    open: bool,
+}
+
+impl<'a> Attempt<'a> {
+    /// Sends `request`, and logs its reply or its failure. `Ok(Err(model))` asks for another attempt,
+    /// on `model` if a listener named one.
+    pub(crate) async fn run(
+        agent: &'a LocalAgent,
+        turn: &'a CancelToken,
+        request: Request,
+        number: u32,
+    ) -> Result<Result<Reply, Retry>, Failure> {
+        let (id, model) = (request.id(), request.header().settings.model.clone());
+        let mut attempt =
+            Self { agent, turn, request: id, model, assembler: Assembler::default(), open: true };
+        let failure = match attempt.receive(request).await {
+            Ok(reply) => return Ok(Ok(reply)),
+            Err(failure) if turn.is_cancelled() => return Err(failure),
+            Err(failure) => failure,
+        };
+        attempt.fail(failure.clone());
+        let model = attempt.model.clone();
+        let event =
+            RequestError { agent: agent.clone(), request: id, model, failure, attempt: number };
+        if number >= MAX_ATTEMPTS {
+            return Err(event.failure);
+        }
+        let retry = agent.context().serial(event.clone()).await.map_err(plugin_failure)?;
+        retry.map(Err).ok_or(event.failure)
+    }
+
+    async fn receive(&mut self, request: Request) -> Result<Reply, Failure> {
+        let (agent, id) = (self.agent.clone(), self.request);
+        let event = LlmStream { agent: agent.clone(), request };
+        let stream =
+            self.agent.context().waterfall(event, move |event| send(agent, id, event.request));
+        let mut chunks = stream.await.map_err(plugin_failure)?;
+        let session = self.agent.session();
+        while let Some(chunk) = chunks.next().await {
+            if self.turn.is_cancelled() {
+                return Err(cancelled());
+            }
+            if let (Some((kind, delta)), RequestId::Step(_)) = (self.assembler.push(chunk?)?, id) {
+                session.transact(|log| log.stream(id, kind, &delta))?;
+            }
+        }
+        drop(chunks);
+        let (content, finish) = self.assembler.finish()?;
+        self.succeed(content, finish)
+    }
+
+    fn succeed(&mut self, content: Vec<Block>, finish: Finish) -> Result<Reply, Failure> {
+        let message = Message::assistant(self.model.clone(), content);
+        let reply = Reply::new(self.request, message, finish, self.assembler.usage);
+        let event = match self.request {
+            RequestId::Step(_) => LogEvent::AssistantMessage,
+            RequestId::Side(_) => LogEvent::SideReply,
+        };
+        let logged = log_reply(self.agent.session(), reply, event)?;
+        self.open = false;
+        Ok(logged)
+    }
+
+    fn fail(&mut self, failure: Failure) {
+        self.open = false;
+        // Only a closed session refuses this, and then there is no one left to tell.
+        let failed = RequestFailed { request: self.request, failure };
+        self.agent.session().append(LogEvent::RequestError(failed)).ok();
+    }
+}
+
+impl Drop for Attempt<'_> {
+    fn drop(&mut self) {
+        if self.open && self.turn.is_cancelled() && matches!(self.request, RequestId::Step(_)) {
+            let so_far = self.assembler.without_calls();
+            if !so_far.is_empty() {
+                self.succeed(so_far, Finish::Interrupted).ok();
+            }
+        }
+        if self.open {
+            self.fail(Failure::new(ErrorCode::Cancelled, "the request was cancelled"));
+        }
+    }
+}
+
+/// The end of `llm/stream`. Nothing reaches an adapter but through here.
+async fn send(agent: LocalAgent, id: RequestId, request: Request) -> cordis::Result<ChunkStream> {
+    let session = agent.session();
+    if request.id() != id || !session.read(|log| log.vouches_for(&request)) {
+        let message = "the request was not sent, because it is no longer what the log says; \
+                       add input in `agent/pre-step` or through the inbox, not during `llm/stream`";
+        return Err(Failure::new(ErrorCode::UnloggedRequest, message).into());
+    }
+    session.flush().await.map_err(Failure::from)?;
+    Ok(agent.services().models.stream(agent.context(), request)?)
+}
+
+/// The ids of all calls in the history.
+#[derive(Default)]
+struct CallIds(HashSet<CallId>);
+
+impl Projection for CallIds {
+    fn apply(&mut self, record: &Record) {
+        if let LogEvent::AssistantMessage(reply) = &record.event {
+            self.0.extend(reply.tool_calls().map(|call| call.id.clone()));
+        }
+    }
+}
+
+/// Logs `reply` as `event`, with a new id for each call whose own is missing or taken.
+pub(crate) fn log_reply(
+    session: &Session,
+    mut reply: Reply,
+    event: fn(Box<Reply>) -> LogEvent,
+) -> Result<Reply, Failure> {
+    if reply.tool_calls().next().is_some() {
+        session.project(|CallIds(taken)| {
+            let mut used = HashSet::new();
+            let mut fresh = (taken.len()..).map(|number| CallId::from(format!("dsh{number:06}")));
+            for block in &mut Arc::make_mut(&mut reply.message).content {
+                let Block::ToolCall(call) = block else { continue };
+                let mut free = |id: &CallId| !taken.contains(id) && used.insert(id.clone());
+                if call.id.as_str().is_empty() || !free(&call.id) {
+                    call.id = fresh.find(&mut free).unwrap_or_else(|| call.id.clone());
+                }
+            }
+        });
+    }
+    match &session.append(event(Box::new(reply)))?.event {
+        LogEvent::AssistantMessage(reply) | LogEvent::SideReply(reply) => Ok(Reply::clone(reply)),
+        other => Err(Failure::new(ErrorCode::Plugin, format!("`{}` is not a reply", other.kind()))),
+    }
+}

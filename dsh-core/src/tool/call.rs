@@ -1,0 +1,240 @@
+use std::any::type_name;
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cordis::{CancelToken, Inject, Result, Service};
+use dsh_session::event::ToolProgress;
+use dsh_session::{CallId, Failure, LogEvent, ToolCall};
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use crate::agent::read_value;
+use crate::turn::TurnState;
+use crate::{LocalAgent, PromptValue};
+
+/// Progress reports past this many are thinned to one in each interval.
+const FREE_REPORTS: u32 = 100;
+const REPORT_INTERVAL: Duration = Duration::from_millis(250);
+
+/// One call of a tool, as the tool and the policies see it.
+#[derive(Clone)]
+pub struct Call(Arc<Shared>);
+
+struct Shared {
+    call: ToolCall,
+    arguments: Arc<Value>,
+    turn: Arc<TurnState>,
+    token: CancelToken,
+    read_only: bool,
+    /// How many reports were logged, and when the last was.
+    reports: Mutex<(u32, Duration)>,
+}
+
+impl Call {
+    pub(super) fn new(
+        turn: &Arc<TurnState>,
+        call: ToolCall,
+        arguments: Arc<Value>,
+        read_only: bool,
+    ) -> Self {
+        let (turn, token, reports) = (turn.clone(), turn.token.child(), Mutex::default());
+        Self(Arc::new(Shared { call, arguments, turn, token, read_only, reports }))
+    }
+
+    pub(super) fn raw(&self) -> &ToolCall {
+        &self.0.call
+    }
+
+    /// Its id, which is unique in the session.
+    pub fn id(&self) -> &CallId {
+        &self.0.call.id
+    }
+
+    /// A key that no other call of any session has, for APIs that refuse to do a thing twice.
+    pub fn idempotency_key(&self) -> String {
+        let header = self.agent().header();
+        format!("{}/{}/{}", header.id, header.created_at, self.id())
+    }
+
+    /// The tool's name.
+    pub fn name(&self) -> &str {
+        &self.0.call.name
+    }
+
+    /// The arguments: a JSON object, not yet checked against the tool's schema. Null if the model
+    /// wrote something else, which only the stages after the body can see.
+    pub fn arguments(&self) -> &Value {
+        &self.0.arguments
+    }
+
+    /// Whether the tool declared that it changes nothing.
+    pub fn is_read_only(&self) -> bool {
+        self.0.read_only
+    }
+
+    /// The agent that calls.
+    pub fn agent(&self) -> &LocalAgent {
+        &self.0.turn.agent
+    }
+
+    /// The value of type `T` that came with the turn's prompt.
+    ///
+    /// # Errors
+    /// If one was logged under its name, and doesn't fit `T`.
+    pub fn value<T: PromptValue>(&self) -> Result<Option<T>, Failure> {
+        read_value(&self.0.turn.values)
+    }
+
+    /// Cancelled when the turn is, or the tool's timeout passes. The tool then has its
+    /// [grace](crate::agent::Limits::grace) to return, before its future is dropped.
+    pub fn cancellation(&self) -> &CancelToken {
+        &self.0.token
+    }
+
+    /// Tells the run's listeners how the call is going. The model doesn't see it.
+    ///
+    /// After its first 100 reports, a call's are thinned to four a second. Those made after its
+    /// result are dropped.
+    pub fn progress(&self, text: impl Into<String>) {
+        let now = self.agent().context().runtime().elapsed();
+        let mut reports = self.0.reports.lock();
+        if reports.0 < FREE_REPORTS || now >= reports.1 + REPORT_INTERVAL {
+            *reports = (reports.0.saturating_add(1), now);
+            drop(reports);
+            let progress = ToolProgress { call: self.id().clone(), text: text.into() };
+            self.agent().session().append(LogEvent::ToolProgress(progress)).ok();
+        }
+    }
+}
+
+impl fmt::Debug for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Call").field("id", self.id()).field("name", &self.name()).finish()
+    }
+}
+
+/// A tool's parameter that the harness supplies, and the model doesn't see.
+///
+/// | Type | Is |
+/// |---|---|
+/// | [`Call`] | the call: its id, progress and cancellation |
+/// | [`LocalAgent`] | the calling agent |
+/// | [`CancelToken`] | the call's cancellation |
+/// | [`Inject<S>`] | a service, found for each call in the calling agent's context |
+/// | [`State<T>`] | a value of the host's |
+/// | [`With<T>`] | a value that came with the prompt |
+///
+/// If one of the last three is missing, the call fails without running. Wrap it in `Option` to run
+/// all the same.
+#[diagnostic::on_unimplemented(
+    message = "the harness can't supply `{Self}` to a tool",
+    note = "use `Call`, `LocalAgent`, `CancelToken`, `Inject<S>`, `State<T>` or `With<T>`"
+)]
+pub trait FromCall: Sized {
+    /// Makes the value.
+    ///
+    /// # Errors
+    /// An error becomes the call's result.
+    fn from_call(call: &Call) -> Result<Self>;
+}
+
+impl FromCall for Call {
+    fn from_call(call: &Call) -> Result<Self> {
+        Ok(call.clone())
+    }
+}
+
+impl FromCall for LocalAgent {
+    fn from_call(call: &Call) -> Result<Self> {
+        Ok(call.agent().clone())
+    }
+}
+
+impl FromCall for CancelToken {
+    fn from_call(call: &Call) -> Result<Self> {
+        Ok(call.cancellation().clone())
+    }
+}
+
+fn require<T>(found: Option<T>, what: impl FnOnce() -> String) -> Result<T> {
+    found.ok_or_else(|| format!("This tool is not set up, so it did not run: {}.", what()).into())
+}
+
+impl<S: Service + ?Sized> FromCall for Option<Inject<S>> {
+    fn from_call(call: &Call) -> Result<Self> {
+        Ok(call.agent().context().get().map(Inject))
+    }
+}
+
+impl<S: Service + ?Sized> FromCall for Inject<S> {
+    fn from_call(call: &Call) -> Result<Self> {
+        require(Option::from_call(call)?, || format!("no plugin provides `{}`", S::NAME))
+    }
+}
+
+/// A value of the host's, such as a database pool, given with `.state(value)` on the harness, a
+/// preset or an agent. The nearest one of its type counts.
+#[derive(Debug)]
+pub struct State<T>(pub Arc<T>);
+
+impl<T> State<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(Arc::new(value))
+    }
+}
+
+impl<T> Clone for State<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T> Deref for State<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T: 'static> FromCall for Option<State<T>> {
+    fn from_call(call: &Call) -> Result<Self> {
+        Ok(call.agent().context().metadata().cloned())
+    }
+}
+
+impl<T: 'static> FromCall for State<T> {
+    fn from_call(call: &Call) -> Result<Self> {
+        require(Option::from_call(call)?, || {
+            format!("it needs `.state(…)` of `{}`", type_name::<T>())
+        })
+    }
+}
+
+/// A value that came with the turn's prompt, through [`Run::with`](crate::Run::with).
+#[derive(Debug, Clone)]
+pub struct With<T>(pub T);
+
+impl<T> Deref for With<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T: PromptValue> FromCall for Option<With<T>> {
+    fn from_call(call: &Call) -> Result<Self> {
+        Ok(call.value()?.map(With))
+    }
+}
+
+impl<T: PromptValue> FromCall for With<T> {
+    fn from_call(call: &Call) -> Result<Self> {
+        require(Option::from_call(call)?, || {
+            format!("the prompt needs `.with(…)` of `{}`", T::NAME)
+        })
+    }
+}

@@ -1,0 +1,249 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cordis::{BoxFuture, Result};
+use dsh_session::ToolSchema;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::signature::{generator, read_argument};
+use super::{Call, FromCall, IntoToolOutput, ToolOutput};
+
+type Body = dyn Fn(Call) -> BoxFuture<'static, Result<ToolOutput>> + Send + Sync;
+type ParallelTest = dyn Fn(&Value) -> bool + Send + Sync;
+
+/// Something that a model can call. Make one with [`#[tool]`](macro@crate::tool), or from a closure:
+///
+/// ```
+/// use std::sync::{Arc, Mutex};
+/// use dsh_core::prelude::*;
+///
+/// #[derive(serde::Deserialize, JsonSchema)]
+/// struct Note {
+///     /// What to remember.
+///     text: String,
+/// }
+///
+/// let notes = Arc::new(Mutex::new(Vec::new()));
+/// let remember = Tool::new("remember", "Keeps a note.", move |note: Note| async move {
+///     notes.lock().unwrap().push(note.text);
+///     Ok("Noted.")
+/// });
+/// assert_eq!(remember.schema().parameters["required"], json!(["text"]));
+/// ```
+///
+/// By default a tool is assumed to have side effects: it runs alone, and only once its call is
+/// durable.
+#[derive(Clone)]
+#[must_use = "a tool does nothing until an agent has it"]
+pub struct Tool {
+    schema: Arc<ToolSchema>,
+    pub(super) body: Arc<Body>,
+    pub(super) parallel: Option<Arc<ParallelTest>>,
+    pub(super) read_only: bool,
+    pub(super) timeout: Option<Duration>,
+    pub(super) max_output: usize,
+    /// A mistake in its definition, which registering it reports.
+    pub(super) flaw: Option<String>,
+}
+
+/// The arguments of a closure tool that takes none.
+#[derive(Debug, Clone, Copy, Default, Deserialize, JsonSchema)]
+#[schemars(extend("properties" = {}))]
+pub struct NoArgs {}
+
+impl Tool {
+    /// A tool from a closure. Its first parameter is a struct of the model's arguments, whose doc
+    /// comments describe them; up to seven more are [`FromCall`].
+    ///
+    /// The closure is cloned for each call, so state that calls share must be in an `Arc`.
+    pub fn new<A, M>(
+        name: impl Into<String>,
+        description: impl Into<String>,
+        body: impl ToolFn<A, M>,
+    ) -> Self
+    where
+        A: DeserializeOwned + JsonSchema,
+    {
+        let mut parameters = generator().into_root_schema_for::<A>();
+        // These describe the Rust type, where the model needs the tool's own description.
+        parameters.remove("title");
+        parameters.remove("description");
+        Self::from_parts(name.into(), description.into(), parameters.to_value(), move |call| {
+            let started = read_argument("", call.arguments())
+                .map_err(Into::into)
+                .and_then(|arguments| body.clone().start(arguments, &call));
+            async { started?.await }
+        })
+    }
+
+    /// A tool whose JSON Schema is known only at run time. `body` is like that of [`new`](Self::new),
+    /// and gets arguments that have passed the schema, usually as a `serde_json::Value`.
+    ///
+    /// A `$ref` may point only into the schema itself. Needs the `json-schema` feature.
+    #[cfg(feature = "json-schema")]
+    pub fn from_schema<A: DeserializeOwned, M>(
+        name: impl Into<String>,
+        description: impl Into<String>,
+        parameters: Value,
+        body: impl ToolFn<A, M>,
+    ) -> Self {
+        let validator = jsonschema::validator_for(&parameters).map_err(|error| error.to_string());
+        let flaw = validator.as_ref().err().map(|error| format!("its schema is invalid: {error}"));
+        let start = move |call: &Call| {
+            let problems = validator.iter().flat_map(|schema| schema.iter_errors(call.arguments()));
+            let describe = |problem: jsonschema::ValidationError<'_>| {
+                format!("at `{}`: {}", problem.instance_path(), problem.masked())
+            };
+            let problems: Vec<_> = problems.take(10).map(describe).collect();
+            if !problems.is_empty() {
+                return Err(super::signature::invalid_arguments(problems.join("; ")).into());
+            }
+            body.clone().start(read_argument("", call.arguments())?, call)
+        };
+        let run = move |call| {
+            let started = start(&call);
+            async { started?.await }
+        };
+        Self { flaw, ..Self::from_parts(name.into(), description.into(), parameters, run) }
+    }
+
+    pub(super) fn from_parts<Fut>(
+        name: String,
+        description: String,
+        parameters: Value,
+        body: impl Fn(Call) -> Fut + Send + Sync + 'static,
+    ) -> Self
+    where
+        Fut: Future<Output = Result<ToolOutput>> + Send + 'static,
+    {
+        Self {
+            schema: Arc::new(ToolSchema { name, description, parameters }),
+            body: Arc::new(move |call| Box::pin(body(call))),
+            parallel: None,
+            read_only: false,
+            timeout: None,
+            max_output: 1 << 20,
+            flaw: None,
+        }
+    }
+
+    /// What the model is told of it.
+    pub fn schema(&self) -> &Arc<ToolSchema> {
+        &self.schema
+    }
+
+    /// Declares that it changes nothing. It is then [parallel](Self::parallel), starts without
+    /// waiting for the store, and is dropped at once when it is cancelled.
+    pub fn read_only(self) -> Self {
+        Self { read_only: true, ..self.parallel() }
+    }
+
+    /// Lets it run at the same time as neighbouring parallel calls.
+    pub fn parallel(self) -> Self {
+        self.parallel_if(|_| true)
+    }
+
+    /// Like [`parallel`](Self::parallel), for the arguments that pass `test`.
+    pub fn parallel_if(self, test: impl Fn(&Value) -> bool + Send + Sync + 'static) -> Self {
+        Self { parallel: Some(Arc::new(test)), ..self }
+    }
+
+    /// Cancels a call that runs longer than `limit`, and tells the model so.
+    pub fn timeout(self, limit: Duration) -> Self {
+        Self { timeout: Some(limit), ..self }
+    }
+
+    /// Cuts the middle out of a result with more than `bytes` of text, and says so in its place.
+    /// The default is 1 MiB.
+    pub fn max_output(self, bytes: usize) -> Self {
+        Self { max_output: bytes, ..self }
+    }
+
+    pub(super) fn check(&self) -> Result<(), String> {
+        let ToolSchema { name, parameters, .. } = &*self.schema;
+        let legal = name.len() <= 64
+            && name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
+        let flaw = if !legal {
+            "name it with 1 to 64 ASCII letters, digits, `_` and `-`, beginning with a letter or `_`"
+        } else if parameters.get("type").is_none_or(|kind| kind != "object") {
+            "its arguments must be a struct, or a schema with `\"type\": \"object\"`"
+        } else {
+            self.flaw.as_deref().unwrap_or_default()
+        };
+        if flaw.is_empty() {
+            Ok(())
+        } else {
+            Err(format!("the tool {name:?} can't be used: {flaw}"))
+        }
+    }
+}
+
+impl fmt::Debug for Tool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Tool").field(&self.schema.name).finish()
+    }
+}
+
+/// A [`Tool`], or a function marked [`#[tool]`](macro@crate::tool).
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a tool",
+    note = "put `#[tool]` on the function, or wrap a closure in `Tool::new(name, description, closure)`"
+)]
+pub trait IntoTool {
+    /// Makes the tool.
+    fn into_tool(self) -> Tool;
+}
+
+impl IntoTool for Tool {
+    fn into_tool(self) -> Tool {
+        self
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<F: FnOnce() -> Tool> IntoTool for F {
+    fn into_tool(self) -> Tool {
+        self()
+    }
+}
+
+/// The body of a closure tool, with arguments `A`. `M` only tells the forms apart.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a tool's body",
+    note = "write `move |args: Args| async move {{ Ok(value) }}`, naming each parameter's type",
+    note = "further parameters are `Call`, `LocalAgent`, `CancelToken`, `Inject<S>`, `State<T>` or `With<T>`",
+    note = "it may capture only `Clone + Send + Sync` values"
+)]
+pub trait ToolFn<A, M>: Clone + Send + Sync + 'static {
+    #[doc(hidden)]
+    fn start(self, arguments: A, call: &Call) -> Result<BoxFuture<'static, Result<ToolOutput>>>;
+}
+
+macro_rules! tool_fn {
+    ($($supplied:ident)*) => {
+        #[diagnostic::do_not_recommend]
+        impl<F, A, Fut, T, $($supplied),*> ToolFn<A, (T, $($supplied,)*)> for F
+        where
+            F: FnOnce(A, $($supplied),*) -> Fut + Clone + Send + Sync + 'static,
+            Fut: Future<Output = Result<T>> + Send + 'static,
+            T: IntoToolOutput,
+            $($supplied: FromCall,)*
+        {
+            fn start(self, arguments: A, _call: &Call) -> Result<BoxFuture<'static, Result<ToolOutput>>> {
+                let running = self(arguments, $($supplied::from_call(_call)?),*);
+                Ok(Box::pin(async { running.await?.into_output() }))
+            }
+        }
+        tool_fn!(@fewer $($supplied)*);
+    };
+    (@fewer) => {};
+    (@fewer $first:ident $($rest:ident)*) => {
+        tool_fn!($($rest)*);
+    };
+}
+tool_fn!(S1 S2 S3 S4 S5 S6 S7);

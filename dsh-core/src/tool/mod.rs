@@ -1,0 +1,95 @@
+//! Tools, and the pipeline that every call passes.
+//!
+//! | Stage | Listeners may |
+//! |---|---|
+//! | [`PreExecute`] | allow, ask or deny; the strictest wins |
+//! | [`Guard`] | deny, which nothing overrides |
+//! | [`Execute`] | wrap the body, or answer in its place |
+//! | [`PostExecute`] | change or block the output, or add context |
+//! | [`Finished`] | observe the result |
+//!
+//! No stage can change the arguments. An unknown tool, bad arguments, a denial, an error and a panic
+//! each become a result that the model can act on, and the turn goes on.
+//!
+//! Calls run one at a time unless their tools are [parallel](Tool::parallel). Only bodies overlap:
+//! the other stages, and the results in the history, follow the model's order.
+//!
+//! ```
+//! use dsh_core::prelude::*;
+//!
+//! async fn read_only_mode(ctx: Context) -> Result<()> {
+//!     ctx.on(|call: PreExecute| async move {
+//!         Ok(if call.is_read_only() { Verdict::Allow } else { Verdict::deny("changes are off") })
+//!     });
+//!     Ok(())
+//! }
+//! ```
+
+pub(crate) mod batch;
+mod call;
+mod definition;
+mod events;
+mod output;
+mod pipeline;
+pub(crate) mod signature;
+
+use std::sync::Arc;
+
+use cordis::{Context, Effect, Registry, Result};
+use dsh_session::ToolSchema;
+
+pub use call::{Call, FromCall, State, With};
+pub use definition::{IntoTool, NoArgs, Tool, ToolFn};
+pub use events::{Execute, Finished, Guard, PostExecute, PreExecute, Verdict};
+pub use output::{IntoToolOutput, ToolOutput};
+
+use crate::SetupError;
+
+/// The registry of tools. An agent sees its own, then its preset's, then the global ones.
+#[cordis::service(name = "tools")]
+#[derive(Debug)]
+pub struct Tools {
+    registry: Registry<Tool>,
+}
+
+/// Plugin: provides [`Tools`], with no tool yet.
+///
+/// # Errors
+/// If the service is provided already.
+pub async fn tools(ctx: Context) -> Result<()> {
+    ctx.provide(Arc::new(Tools { registry: Registry::new("tool") }))?;
+    Ok(())
+}
+
+impl Tools {
+    /// Offers `tool` to the agents in the scope of `ctx`, from their next step. When the effect is
+    /// undone, calls in flight may finish.
+    ///
+    /// # Errors
+    /// If its name or schema is one that providers refuse, or that scope has a tool of its name.
+    #[track_caller]
+    pub fn register(&self, ctx: &Context, tool: impl IntoTool) -> Result<Effect, SetupError> {
+        let tool = tool.into_tool();
+        tool.check().map_err(SetupError::Invalid)?;
+        let schema = tool.schema().clone();
+        Ok(self.registry.insert(ctx, &schema.name, tool)?)
+    }
+
+    /// Narrows the tools that the scope of `ctx` inherits to `names`. Its own tools stay, and
+    /// several lists intersect.
+    #[track_caller]
+    pub fn allow(&self, ctx: &Context, names: impl IntoIterator<Item: Into<String>>) -> Effect {
+        self.registry.allow(ctx, names)
+    }
+
+    /// Like [`allow`](Self::allow), but hides `names` and leaves the rest.
+    #[track_caller]
+    pub fn deny(&self, ctx: &Context, names: impl IntoIterator<Item: Into<String>>) -> Effect {
+        self.registry.deny(ctx, names)
+    }
+
+    /// The tools that the scope of `ctx` sees, by name.
+    pub fn schemas(&self, ctx: &Context) -> Vec<Arc<ToolSchema>> {
+        self.registry.list(ctx).iter().map(|tool| tool.schema().clone()).collect()
+    }
+}

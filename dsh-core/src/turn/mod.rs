@@ -1,0 +1,330 @@
+//! Loops. A loop is one async function that decides what a turn does.
+//!
+//! [`Turn`] owns the protocol: it claims input, fires the events, writes the log, handles
+//! cancellation and closes whatever the loop leaves open. This is the default loop, whole:
+//!
+//! ```
+//! use dsh_core::prelude::*;
+//!
+//! async fn react(turn: &mut Turn) -> Result<()> {
+//!     while let Some(mut step) = turn.step().await? {
+//!         let reply = step.request().await?;
+//!         step.call_tools(&reply).await?;
+//!     }
+//!     Ok(())
+//! }
+//! # fn mount(harness: &Harness) -> dsh_core::agent::AgentBuilder {
+//! harness.agent("deepseek/deepseek-flash").run_loop(react)
+//! # }
+//! ```
+//!
+//! When a turn is cancelled, its loop's future is dropped at the `.await` where it stands. Running
+//! tools get their [grace](crate::agent::Limits::grace) first.
+
+mod loops;
+mod side;
+mod step;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use cordis::{CancelToken, KernelError};
+use dsh_session::event::{EndReason, InboxRemoved, PromptValues, Queue, Removal, StepNumber};
+use dsh_session::{
+    ErrorCode, Failure, History, LogEvent, Message, MessageId, RequestHeader, Settings, Transaction,
+};
+
+pub use loops::{IntoLoop, Loop, LoopFn, Loops, default_loop, loops};
+pub use side::Side;
+pub use step::Step;
+
+use crate::agent::read_value;
+use crate::{LocalAgent, PromptValue};
+
+/// How many steps may run before other tasks get the thread, when nothing in them had to wait.
+const STEPS_PER_YIELD: u32 = 32;
+
+pub(crate) fn cancelled() -> Failure {
+    Failure::new(ErrorCode::Cancelled, "the turn was cancelled")
+}
+
+pub(crate) fn plugin_failure(error: cordis::Error) -> Failure {
+    Failure::from_error(&error, ErrorCode::Plugin)
+}
+
+/// `agent/pre-step`: listeners may rewrite the messages that are about to enter a step, or refuse
+/// the step.
+#[derive(Debug, cordis::Event)]
+#[event(name = "agent/pre-step", waterfall(Admission))]
+#[non_exhaustive]
+pub struct PreStep {
+    /// The agent.
+    pub agent: LocalAgent,
+    /// The step that would open.
+    pub step: StepNumber,
+    /// The claimed input, the loop's own, and any change of facts.
+    pub messages: Vec<Message>,
+    values: Arc<PromptValues>,
+}
+
+impl PreStep {
+    /// The value of type `T` that came with the turn's prompt.
+    ///
+    /// # Errors
+    /// If one was logged under its name, and doesn't fit `T`.
+    pub fn value<T: PromptValue>(&self) -> Result<Option<T>, Failure> {
+        read_value(&self.values)
+    }
+}
+
+/// The result of [`PreStep`].
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub enum Admission {
+    /// These messages enter. If there are none, and no tool results to answer, the turn completes.
+    Enter(Vec<Message>),
+    /// The turn ends as blocked, for this reason. Its prompt is handed back in its outcome, and
+    /// other input returns to the inbox.
+    Reject(String),
+}
+
+/// `agent/turn-stopping`: the turn has nothing left to do. A listener that
+/// [steers](crate::Agent::steer) the agent forces another step.
+#[derive(Debug, Clone, cordis::Event)]
+#[event(name = "agent/turn-stopping", serial(()))]
+#[non_exhaustive]
+pub struct TurnStopping {
+    /// The agent.
+    pub agent: LocalAgent,
+    /// The turn, and its last step.
+    pub step: StepNumber,
+}
+
+/// What the tool pipeline needs of a turn.
+#[derive(Debug)]
+pub(crate) struct TurnState {
+    pub(crate) agent: LocalAgent,
+    pub(crate) token: CancelToken,
+    pub(crate) values: Arc<PromptValues>,
+    /// While tools run, a cancel waits for them before it drops the loop.
+    pub(crate) in_tools: AtomicBool,
+}
+
+/// One turn of an agent, in the hands of its loop. See the [module](self).
+#[derive(Debug)]
+pub struct Turn {
+    state: Arc<TurnState>,
+    prompt: Option<Arc<Message>>,
+    settings: Settings,
+    position: StepNumber,
+    /// The loop's own input for the next step.
+    input: Vec<Message>,
+    /// The model has yet to answer the history.
+    unanswered: bool,
+    /// The last reply was cut off by the output limit.
+    cut_off: bool,
+    /// Steps that `agent/turn-stopping` has forced since input last came from elsewhere.
+    forced: u32,
+    /// Set when no further step may open.
+    ending: Option<EndReason>,
+}
+
+impl Turn {
+    pub(crate) fn new(state: Arc<TurnState>, number: u32, prompt: Option<Arc<Message>>) -> Self {
+        Self {
+            settings: state.agent.settings().clone(),
+            state,
+            prompt,
+            position: StepNumber { turn: number, step: 0 },
+            input: Vec::new(),
+            unanswered: false,
+            cut_off: false,
+            forced: 0,
+            ending: None,
+        }
+    }
+
+    /// How the turn ends, now that its loop has returned `Ok`.
+    pub(crate) fn reason(&mut self) -> EndReason {
+        let natural = if self.cut_off { EndReason::MaxTokens } else { EndReason::Completed };
+        self.ending.take().unwrap_or(natural)
+    }
+
+    /// The agent whose turn this is.
+    pub fn agent(&self) -> &LocalAgent {
+        &self.state.agent
+    }
+
+    /// The turn's number in its session, from 1.
+    pub fn number(&self) -> u32 {
+        self.position.turn
+    }
+
+    /// The message that started the turn. It enters the history with the first step.
+    pub fn prompt(&self) -> Option<&Arc<Message>> {
+        self.prompt.as_ref()
+    }
+
+    /// The value of type `T` that came with the prompt.
+    ///
+    /// # Errors
+    /// If one was logged under its name, and doesn't fit `T`.
+    pub fn value<T: PromptValue>(&self) -> Result<Option<T>, Failure> {
+        read_value(&self.state.values)
+    }
+
+    /// The messages that the model sees, as of now.
+    pub fn history(&self) -> History {
+        self.agent().session().history()
+    }
+
+    /// Adds `text` to the next step, and so calls for one, even after [`step`](Self::step) has
+    /// returned `None`.
+    pub fn add_input(&mut self, text: impl Into<dsh_session::Block>) {
+        self.input.push(Message::context("loop", text));
+    }
+
+    /// A request beside the conversation, with the agent's model and the history, but no system
+    /// prompt or tools. `key` says what it is for.
+    pub fn side(&self, key: impl Into<String>) -> Side {
+        Side::new(
+            self.agent(),
+            self.state.token.clone(),
+            key,
+            RequestHeader::new(self.settings.clone()),
+        )
+    }
+
+    /// Ends the previous step, and opens the next if there is cause for one: the turn has just
+    /// begun, tools have run, or input waits.
+    ///
+    /// It returns `None` if there is no cause, a plugin refuses the step, or a
+    /// [limit](crate::agent::Limits) is reached. The turn's outcome says which.
+    ///
+    /// # Errors
+    /// If the turn is cancelled or a plugin fails. Input that was claimed returns to the inbox.
+    pub async fn step(&mut self) -> Result<Option<Step<'_>>, Failure> {
+        self.check_live()?;
+        self.unanswered |= self.agent().session().transact(|log| {
+            let skipped = log.open_calls().len() > 0;
+            log.end_step().map(|()| skipped)
+        })?;
+        if self.position.step % STEPS_PER_YIELD == STEPS_PER_YIELD - 1 {
+            yield_now().await;
+        }
+        if self.ending.is_some() || !self.has_cause().await? {
+            return Ok(None);
+        }
+        let mut messages = self.agent().claim_for_step()?;
+        let limits = self.agent().limits();
+        if self.position.step >= limits.steps {
+            return Ok(self.end(EndReason::Limit { limit: "steps".into() }));
+        }
+        if self.forced > limits.continuations {
+            return Ok(self.end(EndReason::Limit { limit: "continuations".into() }));
+        }
+        messages.append(&mut self.input);
+        let header = self.prepare(&mut messages).await?;
+
+        let step = StepNumber { step: self.position.step + 1, ..self.position };
+        let (agent, values) = (self.agent().clone(), self.state.values.clone());
+        let event = PreStep { agent, step, messages, values };
+        let enter = |event: PreStep| async { Ok(Admission::Enter(event.messages)) };
+        let admission = self.agent().context().waterfall(event, enter).await;
+        self.check_live()?;
+        let session = self.agent().session().clone();
+        match admission.map_err(plugin_failure)? {
+            Admission::Reject(reason) => {
+                let prompt = self.prompt.as_ref().map(|prompt| &prompt.id);
+                session.transact(|log| {
+                    remove_claimed(log, Removal::Refused, |id| Some(id) == prompt)
+                })?;
+                Ok(self.end(EndReason::Blocked { reason }))
+            }
+            Admission::Enter(messages) if messages.is_empty() && !self.unanswered => {
+                session.transact(|log| remove_claimed(log, Removal::Handled, |_| true))?;
+                let reason = self.reason();
+                Ok(self.end(reason))
+            }
+            Admission::Enter(messages) => {
+                session.transact(|log| {
+                    log.append(LogEvent::StepStart(step))?;
+                    self.position = step;
+                    messages.into_iter().try_for_each(|message| log.append(message).map(drop))?;
+                    remove_claimed(log, Removal::Handled, |_| true)
+                })?;
+                self.unanswered = true;
+                Ok(Some(Step::new(self, header)))
+            }
+        }
+    }
+
+    fn end(&mut self, reason: EndReason) -> Option<Step<'static>> {
+        self.ending = Some(reason);
+        None
+    }
+
+    fn check_live(&self) -> Result<(), Failure> {
+        if self.state.token.is_cancelled() { Err(cancelled()) } else { Ok(()) }
+    }
+
+    async fn has_cause(&mut self) -> Result<bool, Failure> {
+        let session = self.state.agent.session();
+        let input_waits =
+            || session.read(|log| log.inbox().waiting(Queue::NextStep).next().is_some());
+        if self.position.step == 0 || self.unanswered || !self.input.is_empty() {
+            return Ok(true);
+        }
+        if input_waits() {
+            self.forced = 0;
+            return Ok(true);
+        }
+        let event = TurnStopping { agent: self.agent().clone(), step: self.position };
+        self.agent().context().serial(event).await.map_err(plugin_failure)?;
+        let forced = input_waits();
+        self.forced += u32::from(forced);
+        Ok(forced)
+    }
+
+    /// The step's header. Adds any change of facts to `messages`.
+    async fn prepare(&self, messages: &mut Vec<Message>) -> Result<RequestHeader, Failure> {
+        let agent = self.agent();
+        agent.check_plugins().await.map_err(|error: KernelError| plugin_failure(error.into()))?;
+        let services = agent.services();
+        let tools = services.tools.schemas(agent.context());
+        let assembly = services.system_prompt.assemble(agent, &self.settings, tools).await;
+        let assembly = assembly.map_err(plugin_failure)?;
+        messages.extend(services.system_prompt.changed_facts(agent));
+
+        let mut header = RequestHeader::new(self.settings.clone());
+        let texts: Vec<_> = assembly.sections.into_iter().map(|(_, text)| text).collect();
+        (header.system, header.tools) = (texts.join("\n\n"), assembly.tools);
+        Ok(header)
+    }
+}
+
+/// Takes claimed input out of the inbox, so that it doesn't return at the turn's end.
+pub(crate) fn remove_claimed(
+    log: &mut Transaction<'_>,
+    why: Removal,
+    chosen: impl Fn(&MessageId) -> bool,
+) -> Result<(), dsh_session::LogError> {
+    let claimed = log.inbox().claimed().map(|queued| &queued.message.id);
+    let ids: Vec<_> = claimed.filter(|id| chosen(id)).cloned().collect();
+    if !ids.is_empty() {
+        log.append(LogEvent::InboxRemoved(InboxRemoved { ids, why }))?;
+    }
+    Ok(())
+}
+
+async fn yield_now() {
+    let mut yielded = false;
+    std::future::poll_fn(|cx| {
+        if std::mem::replace(&mut yielded, true) {
+            return std::task::Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        std::task::Poll::Pending
+    })
+    .await;
+}

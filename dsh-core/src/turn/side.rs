@@ -1,0 +1,124 @@
+use std::ops::Range;
+use std::sync::Arc;
+
+use cordis::{BoxFuture, CancelToken};
+use dsh_session::event::{Reply, SideRequest};
+use dsh_session::{ErrorCode, Failure, InvalidName, Message, RequestHeader};
+
+use super::cancelled;
+use crate::LocalAgent;
+use crate::model::Retry;
+use crate::model::attempt::Attempt;
+
+/// A request beside the conversation, such as for a title, a plan or a verdict. Await it for its
+/// reply; several can run at once.
+///
+/// It is logged with its own header, its range of the history and its own messages. Its reply is
+/// logged and counted, but is not streamed, and enters the history only if it is
+/// [committed](super::Step::commit).
+///
+/// ```
+/// # use dsh_core::prelude::*;
+/// async fn best_of_two(turn: &mut Turn) -> Result<()> {
+///     while let Some(mut step) = turn.step().await? {
+///         let (a, b) = (step.side("draft"), step.side("draft").temperature(1.0));
+///         let (a, b) = futures_util::future::try_join(a.into_future(), b.into_future()).await?;
+///         let reply = step.commit(if a.text().len() <= b.text().len() { a } else { b })?;
+///         step.call_tools(&reply).await?;
+///     }
+///     Ok(())
+/// }
+/// ```
+#[derive(Debug)]
+#[must_use = "nothing is sent until it is awaited"]
+pub struct Side {
+    agent: LocalAgent,
+    token: CancelToken,
+    key: String,
+    header: RequestHeader,
+    history: Range<usize>,
+    extra: Vec<Arc<Message>>,
+    error: Option<InvalidName>,
+}
+
+impl Side {
+    pub(crate) fn new(
+        agent: &LocalAgent,
+        token: CancelToken,
+        key: impl Into<String>,
+        header: RequestHeader,
+    ) -> Self {
+        let history = 0..agent.session().read(dsh_session::Log::settled_len);
+        let (agent, key) = (agent.clone(), key.into());
+        Self { agent, token, key, header, history, extra: Vec::new(), error: None }
+    }
+
+    /// Asks `model`, written `provider/model`.
+    pub fn model(mut self, model: &str) -> Self {
+        match model.parse() {
+            Ok(model) => self.header.settings.model = model,
+            Err(error) => self.error = Some(error),
+        }
+        self
+    }
+
+    /// Sets its system prompt.
+    pub fn system(mut self, text: impl Into<String>) -> Self {
+        self.header.system = text.into();
+        self
+    }
+
+    /// Sets its sampling temperature.
+    pub fn temperature(self, temperature: f64) -> Self {
+        self.header(|header| header.settings.temperature = Some(temperature))
+    }
+
+    /// Changes anything else of its header.
+    pub fn header(mut self, edit: impl FnOnce(&mut RequestHeader)) -> Self {
+        edit(&mut self.header);
+        self
+    }
+
+    /// Shows the model only this range of the history, which must not part a call from its result.
+    /// `0..0` shows none. The default is all of it, up to any reply whose calls are still open.
+    pub fn history(mut self, range: Range<usize>) -> Self {
+        self.history = range;
+        self
+    }
+
+    /// Adds a message after the history.
+    pub fn message(mut self, message: impl Into<Message>) -> Self {
+        self.extra.push(Arc::new(message.into()));
+        self
+    }
+
+    async fn send(self) -> Result<Reply, Failure> {
+        let Self { agent, token, key, header, history, extra, error } = self;
+        if let Some(error) = error {
+            return Err(Failure::new(ErrorCode::UnknownModel, error));
+        }
+        let mut side = SideRequest { key, header: Arc::new(header), history, extra };
+        let mut attempt = 0;
+        loop {
+            attempt += 1;
+            let request = agent.session().transact(|log| log.side_request(side.clone()))?;
+            match Attempt::run(&agent, &token, request, attempt).await? {
+                Ok(reply) => return Ok(reply),
+                Err(Retry::Same) => {}
+                Err(Retry::With(model)) => Arc::make_mut(&mut side.header).settings.model = model,
+            }
+        }
+    }
+}
+
+impl IntoFuture for Side {
+    type Output = Result<Reply, Failure>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        let token = self.token.clone();
+        Box::pin(async move {
+            token.until_cancelled(self.send()).await.unwrap_or_else(|| Err(cancelled()))
+        })
+    }
+}

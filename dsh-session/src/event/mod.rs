@@ -1,0 +1,165 @@
+//! The events of a log.
+//!
+//! A *step* is one model request and the tool calls it asks for; a *turn* is zero or more steps.
+//! Only `user/message`, `assistant/message` and `tool/result` add to the [`History`](crate::History).
+
+mod inbox;
+mod model;
+mod tool;
+mod turn;
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde::ser::SerializeStruct;
+use serde_json::value::RawValue;
+
+pub use inbox::{
+    InboxAdded, InboxClaimed, InboxRemoved, InboxReplaced, PromptValues, Queue, Removal,
+};
+pub use model::{
+    AssistantChunk, DeltaKind, Finish, HeaderChange, HeaderReason, Reply, RequestContext,
+    RequestFailed, SideRequest,
+};
+pub use tool::{ToolOutcome, ToolProgress, ToolReturned};
+pub use turn::{CancelCause, EndReason, StepNumber, TurnEnd, TurnStart};
+
+use crate::{Message, ToolCall};
+
+macro_rules! log_events {
+    ($($(#[$doc:meta])* $variant:ident($payload:ty) = $kind:literal,)*) => {
+        /// What a [`Record`](crate::Record) says. The log checks each event before it takes it.
+        #[derive(Debug, Clone, PartialEq)]
+        #[non_exhaustive]
+        pub enum LogEvent {
+            $(#[doc = concat!("`", $kind, "`:")] $(#[$doc])* $variant($payload),)*
+            /// Any other type: a plugin's, or a newer version's. It is kept unchanged.
+            Custom(Custom),
+        }
+
+        impl LogEvent {
+            /// The event's type, such as `turn/start`.
+            pub fn kind(&self) -> &str {
+                match self {
+                    $(Self::$variant(_) => $kind,)*
+                    Self::Custom(custom) => &custom.kind,
+                }
+            }
+
+            pub(crate) fn is_built_in(kind: &str) -> bool {
+                matches!(kind, $($kind)|*)
+            }
+
+            pub(crate) fn serialize_data<S: SerializeStruct>(&self, record: &mut S) -> Result<(), S::Error> {
+                match self {
+                    $(Self::$variant(data) => record.serialize_field("data", data),)*
+                    Self::Custom(custom) => record.serialize_field("data", &custom.data),
+                }
+            }
+
+            pub(crate) fn from_data(kind: &str, data: Box<RawValue>) -> serde_json::Result<Self> {
+                match kind {
+                    $($kind => serde_json::from_str(data.get()).map(Self::$variant),)*
+                    _ => Ok(Self::Custom(Custom { kind: kind.into(), data })),
+                }
+            }
+        }
+    };
+}
+
+log_events! {
+    /// a turn begins.
+    TurnStart(TurnStart) = "turn/start",
+    /// a turn ends.
+    TurnEnd(TurnEnd) = "turn/end",
+    /// a step begins.
+    StepStart(StepNumber) = "step/start",
+    /// a step ends, with every call answered.
+    StepEnd(StepNumber) = "step/end",
+    /// input enters the history.
+    UserMessage(Arc<Message>) = "user/message",
+    /// the header of this request and the following ones.
+    RequestHeader(HeaderChange) = "request/header",
+    /// what is known of the model in use.
+    RequestContext(RequestContext) = "request/context",
+    /// a request beside the conversation.
+    SideRequest(SideRequest) = "request/side",
+    /// an attempt failed, and its chunks don't count.
+    RequestError(RequestFailed) = "request/error",
+    /// streamed deltas of a step's reply.
+    AssistantChunk(AssistantChunk) = "assistant/chunk",
+    /// a step's reply enters the history, unless it is empty.
+    AssistantMessage(Box<Reply>) = "assistant/message",
+    /// the reply to a side request, which enters nothing.
+    SideReply(Box<Reply>) = "side/reply",
+    /// a call enters the pipeline. Its tool may have run from here on.
+    ToolCall(ToolCall) = "tool/call",
+    /// a running tool reports.
+    ToolProgress(ToolProgress) = "tool/progress",
+    /// a tool has finished, and its result can't enter the history yet.
+    ToolOutcome(ToolOutcome) = "tool/outcome",
+    /// a call's result enters the history.
+    ToolResult(ToolReturned) = "tool/result",
+    /// input is accepted.
+    InboxAdded(InboxAdded) = "inbox/added",
+    /// waiting input is edited.
+    InboxReplaced(InboxReplaced) = "inbox/replaced",
+    /// the open turn takes input. What has not entered the history by its end returns.
+    InboxClaimed(InboxClaimed) = "inbox/claimed",
+    /// input leaves without entering the history.
+    InboxRemoved(InboxRemoved) = "inbox/removed",
+}
+
+impl LogEvent {
+    /// A plugin's event.
+    ///
+    /// # Errors
+    /// If `event` can't be written as JSON.
+    pub fn custom<E: CustomEvent>(event: &E) -> serde_json::Result<Self> {
+        let data = serde_json::value::to_raw_value(event)?;
+        Ok(Self::Custom(Custom { kind: E::TYPE.into(), data }))
+    }
+
+    /// The plugin's event, if this is of its type. The inner error is for data that doesn't fit `E`.
+    pub fn decode<E: CustomEvent>(&self) -> Option<serde_json::Result<E>> {
+        match self {
+            Self::Custom(custom) if &*custom.kind == E::TYPE => {
+                Some(serde_json::from_str(custom.data.get()))
+            }
+            _ => None,
+        }
+    }
+}
+
+impl From<Message> for LogEvent {
+    fn from(message: Message) -> Self {
+        Self::UserMessage(Arc::new(message))
+    }
+}
+
+/// An event type of a plugin's own. Models never see it. See [`Projection`](crate::Projection).
+pub trait CustomEvent: Serialize + DeserializeOwned {
+    /// Its type in the log, such as `todo/write`. It is stored, so it must not change.
+    const TYPE: &'static str;
+}
+
+/// An event that is not built in, as JSON text.
+#[derive(Debug, Clone)]
+pub struct Custom {
+    kind: Box<str>,
+    data: Box<RawValue>,
+}
+
+impl Custom {
+    /// Its data, exactly as logged.
+    pub fn json(&self) -> &str {
+        self.data.get()
+    }
+}
+
+impl PartialEq for Custom {
+    fn eq(&self, other: &Self) -> bool {
+        self.kind == other.kind && self.json() == other.json()
+    }
+}

@@ -1,0 +1,61 @@
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{Block, CallId, ErrorCode, Message, ToolResult};
+
+/// The data of `tool/progress`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ToolProgress {
+    /// The running call.
+    pub call: CallId,
+    /// What its tool reported.
+    pub text: String,
+}
+
+/// The data of `tool/outcome`: what a tool returned, before any policy has seen it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct ToolOutcome {
+    /// The call.
+    pub call: CallId,
+    /// What the model is to see.
+    pub content: Vec<Block>,
+    /// Set if the call failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<ErrorCode>,
+    /// Data for display, which is never sent to a model.
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub meta: Value,
+}
+
+/// The data of `tool/result`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ToolReturned {
+    /// A message whose one block is the [`ToolResult`].
+    pub message: Arc<Message>,
+    /// Set if the call failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<ErrorCode>,
+    /// Data for display, which is never sent to a model.
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub meta: Value,
+    /// Whether the result asks for no further step.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub concludes: bool,
+}
+
+impl From<ToolOutcome> for ToolReturned {
+    fn from(ToolOutcome { call, content, error, meta }: ToolOutcome) -> Self {
+        let result = ToolResult { tool_call_id: call, content, is_error: error.is_some() };
+        Self { message: Arc::new(result.into()), error, meta, concludes: false }
+    }
+}
+
+impl ToolOutcome {
+    /// A failed call, with `text` for the model.
+    pub fn failed(call: CallId, code: ErrorCode, text: impl Into<String>) -> Self {
+        Self { call, content: vec![text.into().into()], error: Some(code), meta: Value::Null }
+    }
+}

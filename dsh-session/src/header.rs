@@ -1,0 +1,47 @@
+//! What is fixed about a session.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{Owner, SessionId};
+
+/// The part of a session that never changes.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct SessionHeader {
+    /// The session's id.
+    pub id: SessionId,
+    /// When it was created, in Unix milliseconds. [`Sessions::create`](crate::Sessions) sets it.
+    pub created_at: u64,
+    /// Whom it belongs to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<Owner>,
+    /// The folder that its agent works in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cwd: Option<String>,
+    /// The preset that makes its agent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub preset: Option<String>,
+    /// That preset's parameters.
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub params: Value,
+    /// Whether its agent was given more than the preset, which opening it must supply again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ad_hoc: bool,
+}
+
+impl SessionHeader {
+    /// A header with only an id.
+    pub fn new(id: SessionId) -> Self {
+        Self {
+            id,
+            created_at: 0,
+            owner: None,
+            cwd: None,
+            preset: None,
+            params: Value::Null,
+            ad_hoc: false,
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! What a log accepts. A log that passes these rules gives a history that providers accept, and can
+//! be read back from JSON.
+
+use std::collections::{HashSet, VecDeque};
+use std::fmt::Display;
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::Log;
+use crate::event::{AssistantChunk, SideRequest, StepNumber};
+use crate::{Block, CallId, ErrorCode, Failure, LogEvent, Message, Record, RequestHeader, Role};
+
+/// JSON readers stop at 128 levels, and a record's envelope takes some of those.
+const MAX_DEPTH: usize = 100;
+
+/// An event that the log refuses, or a request that it can't make.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("the log can't take {what}: {why}")]
+pub struct LogError {
+    what: String,
+    why: String,
+}
+
+impl LogError {
+    pub(crate) fn new(what: impl Display, why: impl Display) -> Self {
+        Self { what: what.to_string(), why: why.to_string() }
+    }
+}
+
+impl From<LogError> for Failure {
+    fn from(error: LogError) -> Self {
+        Self::new(ErrorCode::Plugin, error)
+    }
+}
+
+type Checked = Result<(), String>;
+
+fn require(holds: bool, why: &str) -> Checked {
+    if holds { Ok(()) } else { Err(why.to_owned()) }
+}
+
+impl Log {
+    pub(super) fn check(&self, record: &Record) -> Result<(), LogError> {
+        let checked = if record.seq == self.len() {
+            self.check_event(&record.event)
+        } else {
+            Err(format!("its number is {}, but the next is {}", record.seq, self.len()))
+        };
+        checked.map_err(|why| LogError::new(format_args!("`{}`", record.event.kind()), why))
+    }
+
+    pub(super) fn check_no_open_call(&self, what: &str) -> Result<(), LogError> {
+        self.no_open_call().map_err(|why| LogError::new(what, why))
+    }
+
+    fn no_open_call(&self) -> Checked {
+        match self.open_calls.front() {
+            Some(open) => Err(format!("the call `{}` has no result yet", open.call.id)),
+            None => Ok(()),
+        }
+    }
+
+    fn open_call(&self, id: &CallId) -> Checked {
+        let open = self.open_calls.iter().any(|open| open.call.id == *id);
+        if open { Ok(()) } else { Err(format!("no call `{id}` is waiting for a result")) }
+    }
+
+    fn check_event(&self, event: &LogEvent) -> Checked {
+        let StepNumber { turn, step } = self.position;
+        let in_step = || require(self.in_step, "no step is open");
+        let between_steps = || {
+            require(self.in_turn, "no turn is open")?;
+            require(!self.in_step, "a step is open")
+        };
+        let numbered = |holds| require(holds, "it has the wrong number");
+        match event {
+            LogEvent::TurnStart(start) => {
+                require(!self.in_turn, "a turn is open")?;
+                numbered(start.turn.checked_sub(1) == Some(turn))
+            }
+            LogEvent::TurnEnd(end) => between_steps().and_then(|()| numbered(end.turn == turn)),
+            LogEvent::StepStart(next) => {
+                between_steps()?;
+                numbered(next.turn == turn && next.step.checked_sub(1) == Some(step))
+            }
+            LogEvent::StepEnd(ending) => {
+                in_step()?;
+                numbered(*ending == self.position)?;
+                self.no_open_call()
+            }
+            LogEvent::UserMessage(message) => {
+                let hint = |why| format!("{why}; inject it through the agent's inbox instead");
+                self.no_open_call().map_err(hint)?;
+                check_input(message)
+            }
+            LogEvent::RequestHeader(change) => check_header(&change.header),
+            LogEvent::SideRequest(side) => self.check_side(side),
+            LogEvent::AssistantChunk(chunk) => in_step().and_then(|()| check_chunk(chunk)),
+            LogEvent::AssistantMessage(reply) => {
+                in_step()?;
+                self.no_open_call()?;
+                check_reply(&reply.message)
+            }
+            LogEvent::SideReply(reply) => check_reply(&reply.message),
+            LogEvent::ToolCall(call) => self.open_call(&call.id),
+            LogEvent::ToolProgress(progress) => self.open_call(&progress.call),
+            LogEvent::ToolOutcome(outcome) => {
+                self.open_call(&outcome.call)?;
+                check_content(&outcome.content).and_then(|()| check_depth(&outcome.meta))
+            }
+            LogEvent::ToolResult(result) => {
+                let first = self.open_calls.front().map(|open| &open.call.id);
+                check_result(&result.message, first).and_then(|()| check_depth(&result.meta))
+            }
+            LogEvent::InboxAdded(added) => {
+                require(self.inbox.get(&added.message.id).is_none(), "its id is in the inbox")?;
+                added.values.values().try_for_each(check_depth)?;
+                check_input(&added.message)
+            }
+            LogEvent::InboxReplaced(replaced) => {
+                self.waiting(&replaced.message.id).and_then(|()| check_input(&replaced.message))
+            }
+            LogEvent::InboxClaimed(claim) => {
+                require(self.in_turn, "no turn is open")?;
+                claim.ids.iter().try_for_each(|id| self.waiting(id))
+            }
+            LogEvent::InboxRemoved(removed) => {
+                let known = removed.ids.iter().all(|id| self.inbox.get(id).is_some());
+                require(known, "a message is not in the inbox")
+            }
+            LogEvent::Custom(custom) => {
+                require(!LogEvent::is_built_in(event.kind()), "that type is built in; rename it")?;
+                require(!custom.json().contains(['\n', '\r']), "its raw JSON has a line break")
+            }
+            LogEvent::RequestContext(_) | LogEvent::RequestError(_) => Ok(()),
+        }
+    }
+
+    fn waiting(&self, id: &crate::MessageId) -> Checked {
+        let waiting = self.inbox.get(id).is_some_and(|queued| !queued.claimed);
+        if waiting { Ok(()) } else { Err(format!("no message `{id}` is waiting in the inbox")) }
+    }
+
+    fn check_side(&self, side: &SideRequest) -> Checked {
+        check_header(&side.header)?;
+        let (start, end) = (side.history.start, side.history.end);
+        require(start <= end && end <= self.settled, "its range is past the answered history")?;
+        let splits = |at| self.history.get(at).is_some_and(|next| next.tool_result().is_some());
+        require(start == end || !splits(start) && !splits(end), "it parts a call from its result")?;
+        require(start < end || !side.extra.is_empty(), "it has no message")?;
+        check_conversation(&side.extra)
+    }
+}
+
+/// Checks messages that stand outside the history.
+fn check_conversation(messages: &[Arc<Message>]) -> Checked {
+    let mut open = VecDeque::new();
+    for message in messages {
+        if message.tool_result().is_some() || !open.is_empty() {
+            check_result(message, open.pop_front())?;
+        } else if message.role == Role::Assistant {
+            check_reply(message)?;
+            open.extend(message.tool_calls().map(|call| &call.id));
+        } else {
+            check_input(message)?;
+        }
+    }
+    require(open.is_empty(), "a call has no result")
+}
+
+fn check_input(message: &Message) -> Checked {
+    require(message.role == Role::User, "it is not a user message")?;
+    let blank = |block: &Block| block.as_text().is_some_and(|text| text.trim().is_empty());
+    require(!message.content.iter().all(blank), "the message is empty")?;
+    check_content(&message.content)
+}
+
+fn check_content(blocks: &[Block]) -> Checked {
+    let plain = blocks.iter().all(|block| matches!(block, Block::Text { .. } | Block::Image(_)));
+    require(plain, "only text and images can be sent to a model")
+}
+
+fn check_reply(message: &Message) -> Checked {
+    require(message.role == Role::Assistant, "it is not an assistant message")?;
+    let mut ids = HashSet::new();
+    message.content.iter().try_for_each(|block| match block {
+        Block::ToolCall(call) => require(ids.insert(&call.id), "two calls have the same id"),
+        Block::ToolResult(_) => Err("a reply can't hold a tool result".into()),
+        Block::Opaque(opaque) => check_depth(&opaque.data),
+        _ => Ok(()),
+    })
+}
+
+fn check_result(message: &Message, first_open: Option<&CallId>) -> Checked {
+    let result = message.tool_result().filter(|_| message.role == Role::User);
+    let result = result.ok_or("a tool result is due, as the only block of a user message")?;
+    require(first_open == Some(&result.tool_call_id), "it doesn't answer the first open call")?;
+    check_content(&result.content)
+}
+
+fn check_header(header: &RequestHeader) -> Checked {
+    let finite = header.settings.temperature.is_none_or(f64::is_finite);
+    require(finite, "the temperature is not a finite number")?;
+    header.tools.iter().try_for_each(|tool| check_depth(&tool.parameters))
+}
+
+fn check_chunk(chunk: &AssistantChunk) -> Checked {
+    let rest = chunk.lengths.iter().try_fold(&*chunk.text, |rest, len| rest.get(*len as usize..));
+    require(rest == Some(""), "its lengths don't divide its text")
+}
+
+pub(crate) fn check_depth(value: &Value) -> Checked {
+    fn fits(value: &Value, levels: usize) -> bool {
+        match value {
+            Value::Array(items) => levels > 0 && items.iter().all(|item| fits(item, levels - 1)),
+            Value::Object(map) => levels > 0 && map.values().all(|item| fits(item, levels - 1)),
+            _ => true,
+        }
+    }
+    if fits(value, MAX_DEPTH) {
+        Ok(())
+    } else {
+        Err(format!("a JSON value is nested more than {MAX_DEPTH} levels deep"))
+    }
+}
