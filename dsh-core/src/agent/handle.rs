@@ -86,7 +86,8 @@ impl Agent {
     /// Like [`run`](Self::run), but returns only the prompt's id, once the prompt is durable.
     ///
     /// # Errors
-    /// If the prompt is empty, the agent is disposed, or the store fails.
+    /// If the prompt is empty, the agent is disposed, or the store fails. In the last case the prompt
+    /// stays accepted, and is stored once the store recovers.
     pub async fn follow_up(&self, prompt: impl Into<Prompt>) -> Result<MessageId, Failure> {
         self.send(prompt.into(), Queue::NextTurn, true).await
     }

@@ -8,7 +8,8 @@ use std::sync::{Arc, OnceLock};
 use cordis::{CancelToken, Context, Effect, Fiber, KernelError, Scope};
 use dsh_session::event::{CancelCause, InboxAdded, InboxClaimed, InboxRemoved, Queue, Removal};
 use dsh_session::{
-    ErrorCode, Failure, LogError, LogEvent, MessageId, Session, Sessions, Settings, Transaction,
+    ErrorCode, Failure, LogError, LogEvent, MessageId, Queued, Session, Sessions, Settings,
+    Transaction,
 };
 use event_listener::Event;
 use parking_lot::Mutex;
@@ -127,7 +128,7 @@ impl Live {
     ) -> Result<Agent, KernelError> {
         let live = self.clone();
         let closer = parent.defer(move || {
-            live.cancel(Cancel::by(CancelCause::Disposed).keep_inbox(), None).ok();
+            // One signal both ends the turn and bars the next, so no waiting prompt slips between.
             live.closing.cancel();
             live.close(reservation)
         });
@@ -173,8 +174,11 @@ impl Live {
         }
         let (message, values) = (Arc::new(prompt.message), Arc::new(prompt.values?));
         let added = LogEvent::InboxAdded(InboxAdded { queue, wakes, message, values });
-        let record = self.session.append(added);
-        Ok(record.map_err(|refused| Failure::new(ErrorCode::InvalidRequest, refused))?.seq)
+        match self.session.append(added) {
+            Ok(record) => Ok(record.seq),
+            Err(_) if self.closing.is_cancelled() => Err(disposed()),
+            Err(refused) => Err(Failure::new(ErrorCode::InvalidRequest, refused)),
+        }
     }
 
     pub(super) fn new_message_id(&self) -> MessageId {
@@ -195,13 +199,20 @@ impl Live {
                 turn.discarded.extend(turn.claimed.iter().filter(chosen).cloned());
                 token = Some(turn.token.clone());
             }
-            let is_waiting =
-                |id: &&MessageId| log.inbox().get(id).is_some_and(|queued| !queued.claimed);
-            let ids = match only {
+            // What a dead process had claimed has no turn here that would discard it.
+            let unheld = |queued: &&Queued| !queued.claimed || control.turn.is_none();
+            let inbox = log.inbox();
+            let chosen: Vec<_> = match only {
                 _ if keep_inbox => Vec::new(),
-                Some(_) => only.filter(is_waiting).cloned().into_iter().collect(),
-                None => [Queue::NextStep, Queue::NextTurn].map(|q| waiting_ids(log, q)).concat(),
+                Some(id) => inbox.get(id).into_iter().collect(),
+                None => inbox
+                    .claimed()
+                    .chain(inbox.waiting(Queue::NextStep))
+                    .chain(inbox.waiting(Queue::NextTurn))
+                    .collect(),
             };
+            let ids = chosen.into_iter().filter(unheld).map(|queued| queued.message.id.clone());
+            let ids: Vec<_> = ids.collect();
             if ids.is_empty() {
                 return Ok(());
             }

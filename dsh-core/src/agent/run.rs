@@ -98,7 +98,7 @@ impl Run {
     /// Sends the prompt now, and returns the run once the prompt is durable.
     ///
     /// # Errors
-    /// If the prompt is empty, the agent is disposed, or the store fails.
+    /// Those of [`Agent::follow_up`].
     pub async fn start(mut self) -> Result<Self, Failure> {
         self.send(true);
         match &self.stage {

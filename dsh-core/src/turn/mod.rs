@@ -31,7 +31,8 @@ use std::sync::atomic::AtomicBool;
 use cordis::{CancelToken, KernelError};
 use dsh_session::event::{EndReason, InboxRemoved, PromptValues, Queue, Removal, StepNumber};
 use dsh_session::{
-    ErrorCode, Failure, History, LogEvent, Message, MessageId, RequestHeader, Settings, Transaction,
+    ErrorCode, Failure, History, Log, LogEvent, Message, MessageId, RequestHeader, Settings,
+    Transaction,
 };
 
 pub use loops::{IntoLoop, Loop, LoopFn, Loops, default_loop, loops};
@@ -83,8 +84,8 @@ impl PreStep {
 pub enum Admission {
     /// These messages enter. If there are none, and no tool results to answer, the turn completes.
     Enter(Vec<Message>),
-    /// The turn ends as blocked, for this reason. Its prompt is handed back in its outcome, and
-    /// other input returns to the inbox.
+    /// The turn ends as blocked, for this reason. The prompt, or after the first step any
+    /// steering, is handed back in its own outcome. Other input returns to the inbox.
     Reject(String),
 }
 
@@ -179,7 +180,7 @@ impl Turn {
     }
 
     /// Adds `text` to the next step, and so calls for one, even after [`step`](Self::step) has
-    /// returned `None`.
+    /// returned `None` for want of a cause.
     pub fn add_input(&mut self, text: impl Into<dsh_session::Block>) {
         self.input.push(Message::context("loop", text));
     }
@@ -223,7 +224,7 @@ impl Turn {
         if self.forced > limits.continuations {
             return Ok(self.end(EndReason::Limit { limit: "continuations".into() }));
         }
-        messages.append(&mut self.input);
+        messages.extend_from_slice(&self.input);
         let header = self.prepare(&mut messages).await?;
 
         let step = StepNumber { step: self.position.step + 1, ..self.position };
@@ -235,9 +236,9 @@ impl Turn {
         let session = self.agent().session().clone();
         match admission.map_err(plugin_failure)? {
             Admission::Reject(reason) => {
-                let prompt = self.prompt.as_ref().map(|prompt| &prompt.id);
                 session.transact(|log| {
-                    remove_claimed(log, Removal::Refused, |id| Some(id) == prompt)
+                    let refused = self.prompts_of_next_step(log);
+                    remove_claimed(log, Removal::Refused, |id| refused.contains(id))
                 })?;
                 Ok(self.end(EndReason::Blocked { reason }))
             }
@@ -253,10 +254,21 @@ impl Turn {
                     messages.into_iter().try_for_each(|message| log.append(message).map(drop))?;
                     remove_claimed(log, Removal::Handled, |_| true)
                 })?;
+                self.input.clear();
                 self.unanswered = true;
                 Ok(Some(Step::new(self, header)))
             }
         }
+    }
+
+    /// The input that asked for the next step: the turn's prompt, or later any steering. If that
+    /// returned to the inbox when it is refused, it would get every later prompt refused too.
+    fn prompts_of_next_step(&self, log: &Log) -> Vec<MessageId> {
+        if self.position.step == 0 {
+            return self.prompt.iter().map(|prompt| prompt.id.clone()).collect();
+        }
+        let steering = log.inbox().claimed().filter(|queued| queued.wakes);
+        steering.map(|queued| queued.message.id.clone()).collect()
     }
 
     fn end(&mut self, reason: EndReason) -> Option<Step<'static>> {

@@ -1,0 +1,17 @@
+//! Behaviour tests of `dsh-core`, through its public API.
+
+mod agents;
+mod cancel;
+mod harness;
+mod inbox;
+mod loops;
+mod presets;
+mod requests;
+mod resume;
+mod runs;
+mod side_requests;
+mod store_failures;
+mod stress;
+mod support;
+mod system_prompt;
+mod turns;
