@@ -211,6 +211,10 @@ impl AgentBuilder {
             new.plugins.extend_from_slice(&mounted.plugins);
         }
         check_ready(&new.plugins).await?;
+        if new.scope.is_stale() {
+            let message = "the agent's preset or harness was unloaded while it was being made";
+            return Err(SetupError::Invalid(message.into()));
+        }
         let sessions = &self.agents.services().sessions;
         if stored.is_none() {
             return Ok(sessions.create(&new.scope, header).await?);

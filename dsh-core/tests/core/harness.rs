@@ -127,3 +127,17 @@ async fn the_last_agent_keeps_the_harness_running_and_then_nothing_is_left() -> 
     assert_eq!(Arc::strong_count(&probe), 1);
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn unloading_the_registry_ends_turns_and_releases_sessions() -> Result<()> {
+    let harness = start(&echo()).await?;
+    let ctx = harness.context().isolate::<dsh_core::agent::Agents>();
+    let registry = ctx.plugin(dsh_core::plugins::agents);
+    registry.ready().await?;
+    let agent = ctx.get::<dsh_core::agent::Agents>().unwrap().agent(MODEL).open("a").await?;
+    let run = under_way(&agent, "hang").await?;
+    registry.dispose().await?;
+    assert_eq!(run.await?.reason, BY_DISPOSAL);
+    assert_eq!(endings(&harness.agent(MODEL).open("a").await?.log().await?), [BY_DISPOSAL]);
+    Ok(())
+}

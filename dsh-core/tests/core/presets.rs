@@ -119,3 +119,20 @@ async fn no_step_opens_while_a_plugin_of_the_preset_is_down() -> Result<()> {
     assert_eq!(agent.run("b").await?.text(), "re: b");
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_creation_whose_preset_unloads_meanwhile_leaves_no_session() -> Result<()> {
+    let harness = start(&echo()).await?;
+    let preset = harness.context().plugin(support());
+    preset.ready().await?;
+    let slow = |_: Context| async {
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        Ok(())
+    };
+    let creation = tokio::spawn(harness.preset("support").plugin(slow).open("a"));
+    settle().await;
+    preset.dispose().await?;
+    assert_fails(creation.await?, "was unloaded");
+    assert_fails(harness.read_session("a").await, "no session");
+    Ok(())
+}
