@@ -1,0 +1,258 @@
+//! Reading a streamed reply, with the habits of real servers.
+
+use dsh_core::model::Chunk;
+use dsh_core::session::event::Finish;
+use dsh_core::session::{ErrorCode, Opaque, Usage};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use serde_json::{Map, Value};
+
+use super::{ReasoningField, Replay};
+use crate::http::{ReadError, Reader};
+
+#[derive(Deserialize)]
+struct Event<'a> {
+    #[serde(borrow)]
+    choices: Option<Vec<Choice<'a>>>,
+    usage: Option<Box<WireUsage>>,
+    error: Option<Value>,
+}
+
+#[derive(Deserialize)]
+struct Choice<'a> {
+    #[serde(borrow)]
+    delta: Option<Delta<'a>>,
+    finish_reason: Option<String>,
+    error: Option<Value>,
+}
+
+#[derive(Deserialize)]
+struct Delta<'a> {
+    /// A string, or an array of parts.
+    #[serde(borrow)]
+    content: Option<&'a RawValue>,
+    refusal: Option<String>,
+    reasoning_content: Option<String>,
+    reasoning: Option<String>,
+    reasoning_details: Option<Vec<Map<String, Value>>>,
+    #[serde(borrow)]
+    tool_calls: Option<Vec<CallDelta<'a>>>,
+}
+
+#[derive(Deserialize)]
+struct CallDelta<'a> {
+    index: Option<i64>,
+    id: Option<String>,
+    #[serde(borrow)]
+    function: Option<FunctionDelta<'a>>,
+}
+
+#[derive(Deserialize, Default)]
+struct FunctionDelta<'a> {
+    name: Option<String>,
+    /// A piece of JSON text as a string, or the whole object.
+    #[serde(borrow)]
+    arguments: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Part {
+    text: Option<String>,
+    thinking: Option<Vec<Part>>,
+}
+
+#[derive(Deserialize)]
+struct WireUsage {
+    prompt_tokens: Option<u64>,
+    completion_tokens: Option<u64>,
+    prompt_cache_hit_tokens: Option<u64>,
+    prompt_tokens_details: Option<TokenDetails>,
+    completion_tokens_details: Option<TokenDetails>,
+}
+
+#[derive(Deserialize, Default)]
+struct TokenDetails {
+    cached_tokens: Option<u64>,
+    cache_write_tokens: Option<u64>,
+    reasoning_tokens: Option<u64>,
+}
+
+impl From<WireUsage> for Usage {
+    fn from(wire: WireUsage) -> Self {
+        let prompt = wire.prompt_tokens_details.unwrap_or_default();
+        let mut usage = Self::default();
+        (usage.input_tokens, usage.output_tokens) = (wire.prompt_tokens, wire.completion_tokens);
+        usage.cache_read_tokens = wire.prompt_cache_hit_tokens.or(prompt.cached_tokens);
+        usage.cache_write_tokens = prompt.cache_write_tokens;
+        usage.reasoning_tokens =
+            wire.completion_tokens_details.unwrap_or_default().reasoning_tokens;
+        usage
+    }
+}
+
+impl From<serde_json::Error> for ReadError {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Unreadable(error)
+    }
+}
+
+/// A call that has opened.
+struct Call {
+    index: Option<i64>,
+    id: String,
+    name: String,
+}
+
+#[derive(Default)]
+pub(super) struct ReplyReader {
+    calls: Vec<Call>,
+    replay: Replay,
+    finish: Option<Finish>,
+}
+
+impl Reader for ReplyReader {
+    fn read(&mut self, data: &str, chunks: &mut impl Extend<Chunk>) -> Result<bool, ReadError> {
+        if data == "[DONE]" {
+            self.finish.get_or_insert(Finish::Stop);
+            return Ok(true);
+        }
+        let Event { choices, usage, error } = serde_json::from_str(data)?;
+        error.map_or(Ok(()), |error| Err(ReadError::Reported(error)))?;
+        chunks.extend(usage.map(|usage| Chunk::Usage((*usage).into())));
+        if let Some(Choice { delta, finish_reason, error }) = choices.into_iter().flatten().next() {
+            error.map_or(Ok(()), |error| Err(ReadError::Reported(error)))?;
+            if let Some(delta) = delta {
+                self.read_delta(delta, chunks)?;
+            }
+            if let Some(reason) = finish_reason.filter(|reason| !reason.is_empty()) {
+                // A later `stop` must not make the calls of a reply that was cut off run.
+                let finish = read_finish(&reason)?;
+                self.finish =
+                    self.finish.filter(|known| *known == Finish::MaxTokens).or(Some(finish));
+            }
+        }
+        Ok(false)
+    }
+
+    fn is_complete(&self) -> bool {
+        self.finish.is_some()
+    }
+
+    fn finish(&mut self, chunks: &mut impl Extend<Chunk>) {
+        if self.finish == Some(Finish::MaxTokens) {
+            // Thinking that was cut off before its signature would be refused if it went back.
+            self.replay
+                .details
+                .retain(|detail| detail.get("signature").is_none_or(|text| text != ""));
+        }
+        let data =
+            (self.replay != Replay::default()).then(|| serde_json::to_value(&self.replay).ok());
+        let opaque = data.flatten().map(|data| Opaque { format: Replay::FORMAT.into(), data });
+        chunks.extend(opaque.map(Chunk::Opaque).into_iter().chain(self.finish.map(Chunk::Finish)));
+    }
+}
+
+fn read_finish(reason: &str) -> Result<Finish, ReadError> {
+    let reason = reason.to_ascii_lowercase();
+    let code = match reason.as_str() {
+        "length" | "model_length" | "max_tokens" => return Ok(Finish::MaxTokens),
+        "content_filter" | "safety" | "sensitive" => ErrorCode::ContentFilter,
+        "error" | "abort" | "network_error" | "insufficient_system_resource" => ErrorCode::Server,
+        // Whether there are calls decides between `stop` and `tool_calls`.
+        _ => return Ok(Finish::Stop),
+    };
+    Err(ReadError::Stopped(code, format!("the reason `{reason}`")))
+}
+
+impl ReplyReader {
+    fn read_delta(
+        &mut self,
+        delta: Delta<'_>,
+        chunks: &mut impl Extend<Chunk>,
+    ) -> Result<(), ReadError> {
+        let said = |text: Option<String>| text.filter(|text| !text.is_empty());
+        if let Some(text) = said(delta.reasoning_content) {
+            chunks.extend([Chunk::Reasoning(text)]);
+        } else if let Some(text) = said(delta.reasoning) {
+            self.replay.field = ReasoningField::Reasoning;
+            chunks.extend([Chunk::Reasoning(text)]);
+        }
+        delta.reasoning_details.into_iter().flatten().for_each(|detail| self.merge_detail(detail));
+        match delta.content.map(RawValue::get) {
+            Some(parts) if parts.starts_with('[') => {
+                for Part { text, thinking } in serde_json::from_str::<Vec<Part>>(parts)? {
+                    for thought in thinking.into_iter().flatten() {
+                        self.replay.field = ReasoningField::None;
+                        chunks.extend(thought.text.map(Chunk::Reasoning));
+                    }
+                    chunks.extend(text.map(Chunk::Text));
+                }
+            }
+            Some(text) => chunks.extend([Chunk::Text(serde_json::from_str(text)?)]),
+            None => {}
+        }
+        chunks.extend(delta.refusal.map(Chunk::Text));
+        for call in delta.tool_calls.into_iter().flatten() {
+            chunks.extend([self.read_call(call)?]);
+        }
+        Ok(())
+    }
+
+    /// Pieces of one detail share its index and type. Their texts join, and other fields fill in.
+    fn merge_detail(&mut self, piece: Map<String, Value>) {
+        let continues = |last: &&mut Map<_, _>| {
+            !piece.contains_key("data")
+                && ["index", "type"].iter().all(|key| last.get(*key) == piece.get(*key))
+        };
+        let Some(last) = self.replay.details.last_mut().filter(continues) else {
+            return self.replay.details.push(piece);
+        };
+        for (key, value) in piece {
+            match (key.as_str(), last.get_mut(&key), value) {
+                ("text" | "summary", Some(Value::String(text)), Value::String(more)) => {
+                    *text += &more
+                }
+                (_, Some(_), value) if value.is_null() || value == "" => {}
+                (.., value) => drop(last.insert(key, value)),
+            }
+        }
+    }
+
+    fn read_call(&mut self, delta: CallDelta<'_>) -> Result<Chunk, ReadError> {
+        let FunctionDelta { name, arguments } = delta.function.unwrap_or_default();
+        let (mut id, mut name) = (delta.id.unwrap_or_default(), name.unwrap_or_default());
+        let arguments = match arguments.map(RawValue::get) {
+            Some(text) if text.starts_with('"') => serde_json::from_str(text)?,
+            other => other.unwrap_or_default().to_owned(),
+        };
+        let position = self.continued(delta.index, &id, &name).unwrap_or_else(|| {
+            self.calls.push(Call { index: delta.index, id: String::new(), name: String::new() });
+            self.calls.len() - 1
+        });
+        // Only what is new goes on: a repeated id or name changes nothing.
+        let call = &mut self.calls[position];
+        if !call.id.is_empty() {
+            id.clear();
+        }
+        if call.name == name {
+            name.clear();
+        }
+        call.id += &id;
+        call.name += &name;
+        Ok(Chunk::ToolCall { index: position.try_into().unwrap_or(u32::MAX), id, name, arguments })
+    }
+
+    /// The call that a delta adds to, or `None` if it opens one.
+    fn continued(&self, index: Option<i64>, id: &str, name: &str) -> Option<usize> {
+        match index {
+            Some(_) => {
+                let latest = self.calls.iter().rposition(|call| call.index == index)?;
+                let known = &self.calls[latest].id;
+                (id.is_empty() || name.is_empty() || known.is_empty() || known == id)
+                    .then_some(latest)
+            }
+            None if id.is_empty() => self.calls.len().checked_sub(1),
+            None => self.calls.iter().rposition(|call| call.id == id),
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! A request body that shares its bytes with earlier requests.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::{Buf, Bytes};
+use http_body::{Frame, SizeHint};
+use serde::Serialize;
+
+/// Encoded messages are sealed into shared pieces of about this size.
+const PIECE_BYTES: usize = 64 * 1024;
+
+/// The items of a JSON array, each after a comma. A clone copies only the last, unsealed piece.
+#[derive(Clone, Default)]
+pub(crate) struct Pieces {
+    sealed: Vec<Bytes>,
+    open: Vec<u8>,
+}
+
+impl Pieces {
+    pub(crate) fn push(&mut self, item: &impl Serialize) {
+        self.open.push(b',');
+        // Writing to memory can't fail, and the wire types have only string keys.
+        serde_json::to_writer(&mut self.open, item).ok();
+        if self.open.len() >= PIECE_BYTES {
+            self.sealed.push(std::mem::take(&mut self.open).into_boxed_slice().into());
+        }
+    }
+
+    /// `head`, which leaves an array open, then the items, then `tail`.
+    pub(crate) fn into_body(mut self, head: Bytes, tail: &[u8]) -> Body {
+        let has_items = !self.sealed.is_empty() || !self.open.is_empty();
+        self.open.extend_from_slice(tail);
+        let mut pieces = VecDeque::from(self.sealed);
+        pieces.push_back(self.open.into());
+        if has_items && head.ends_with(b"[") {
+            pieces[0].advance(1);
+        }
+        pieces.push_front(head);
+        Body(pieces)
+    }
+}
+
+pub(crate) struct Body(VecDeque<Bytes>);
+
+impl http_body::Body for Body {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        Poll::Ready(self.get_mut().0.pop_front().map(|piece| Ok(Frame::data(piece))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(self.0.iter().map(|piece| piece.len() as u64).sum())
+    }
+}
