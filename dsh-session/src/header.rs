@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Owner, SessionId};
+use crate::{ModelName, Owner, SessionId};
 
 /// The part of a session that never changes.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -23,6 +23,9 @@ pub struct SessionHeader {
     /// The preset that makes its agent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub preset: Option<String>,
+    /// The model that was chosen in the place of that preset's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<ModelName>,
     /// That preset's parameters.
     #[serde(default, skip_serializing_if = "Value::is_null")]
     pub params: Value,
@@ -40,6 +43,7 @@ impl SessionHeader {
             owner: None,
             cwd: None,
             preset: None,
+model: None,
             params: Value::Null,
             ad_hoc: false,
         }

@@ -295,12 +295,14 @@ impl Transaction<'_> {
         use LogEvent::{AssistantChunk, AssistantMessage, RequestError, StepEnd};
         let mut event = event.into();
         if self.state.closed {
-            return Err(LogError::new(format_args!("`{}`", event.kind()), "the session is closed"));
+            return Err(LogError::refusing(&event, "the session is closed"));
         }
         if matches!(event, AssistantChunk(_) | AssistantMessage(_) | RequestError(_) | StepEnd(_))
-            && let Some(pack) = self.state.pack.take()
+            && self.state.pack.is_some()
         {
-            self.append(AssistantChunk(pack))?;
+            // The deltas go first, but only if the event will follow them.
+            self.check_next(&event)?;
+            self.state.pack.take().map(|pack| self.append(AssistantChunk(pack))).transpose()?;
         }
         let seq = self.len();
         if let Some(message) =

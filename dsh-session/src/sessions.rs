@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cordis::{BoxPlugin, Context, Effect, Inject, IntoPlugin, KernelError, Registry};
 
-use crate::log::check_depth;
+use crate::log::check_json;
 use crate::session::unix_millis;
 use crate::store::{Filter, JsonlStore, MemoryStore, SessionStore, StoreError};
 use crate::{Log, LogError, Session, SessionHeader, SessionId};
@@ -72,7 +72,7 @@ impl Sessions {
         ctx: &Context,
         mut header: SessionHeader,
     ) -> Result<Session, StoreError> {
-        check_depth(&header.params).map_err(|why| LogError::new("these parameters", why))?;
+        check_json(&header.params).map_err(|why| LogError::new("these parameters", why))?;
         header.created_at = unix_millis(&**ctx.runtime());
         let header = Arc::new(header);
         let writer = self.with_store(ctx, |store| store.create(header.clone())).await?;

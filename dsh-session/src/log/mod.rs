@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 pub use inbox::{Inbox, Queued};
 pub use rules::LogError;
-pub(crate) use rules::check_depth;
+pub(crate) use rules::check_json;
 
 use crate::event::{RequestContext, StepNumber, ToolOutcome};
 use crate::shared_list::SharedList;

@@ -14,6 +14,9 @@ use crate::{Block, CallId, ErrorCode, Failure, LogEvent, Message, Record, Reques
 /// JSON readers stop at 128 levels, and a record's envelope takes some of those.
 const MAX_DEPTH: usize = 100;
 
+/// `serde_json` writes a key with this prefix like any other, but reads it as an instruction.
+const RESERVED_KEY: &str = "$serde_json::private::";
+
 /// An event that the log refuses, or a request that it can't make.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("the log can't take {what}: {why}")]
@@ -25,6 +28,10 @@ pub struct LogError {
 impl LogError {
     pub(crate) fn new(what: impl Display, why: impl Display) -> Self {
         Self { what: what.to_string(), why: why.to_string() }
+    }
+
+    pub(crate) fn refusing(event: &LogEvent, why: impl Display) -> Self {
+        Self::new(format_args!("`{}`", event.kind()), why)
     }
 }
 
@@ -42,12 +49,15 @@ fn require(holds: bool, why: &str) -> Checked {
 
 impl Log {
     pub(super) fn check(&self, record: &Record) -> Result<(), LogError> {
-        let checked = if record.seq == self.len() {
-            self.check_event(&record.event)
-        } else {
-            Err(format!("its number is {}, but the next is {}", record.seq, self.len()))
-        };
-        checked.map_err(|why| LogError::new(format_args!("`{}`", record.event.kind()), why))
+        if record.seq != self.len() {
+            let why = format!("its number is {}, but the next is {}", record.seq, self.len());
+            return Err(LogError::refusing(&record.event, why));
+        }
+        self.check_next(&record.event)
+    }
+
+    pub(crate) fn check_next(&self, event: &LogEvent) -> Result<(), LogError> {
+        self.check_event(event).map_err(|why| LogError::refusing(event, why))
     }
 
     pub(super) fn check_no_open_call(&self, what: &str) -> Result<(), LogError> {
@@ -103,19 +113,23 @@ impl Log {
                 check_reply(&reply.message)
             }
             LogEvent::SideReply(reply) => check_reply(&reply.message),
-            LogEvent::ToolCall(call) => self.open_call(&call.id),
+            LogEvent::ToolCall(call) => {
+                self.open_call(&call.id)?;
+                let same = self.open_calls.iter().any(|open| open.call == *call);
+                require(same, "it differs from the model's call")
+            }
             LogEvent::ToolProgress(progress) => self.open_call(&progress.call),
             LogEvent::ToolOutcome(outcome) => {
                 self.open_call(&outcome.call)?;
-                check_content(&outcome.content).and_then(|()| check_depth(&outcome.meta))
+                check_content(&outcome.content).and_then(|()| check_json(&outcome.meta))
             }
             LogEvent::ToolResult(result) => {
                 let first = self.open_calls.front().map(|open| &open.call.id);
-                check_result(&result.message, first).and_then(|()| check_depth(&result.meta))
+                check_result(&result.message, first).and_then(|()| check_json(&result.meta))
             }
             LogEvent::InboxAdded(added) => {
                 require(self.inbox.get(&added.message.id).is_none(), "its id is in the inbox")?;
-                added.values.values().try_for_each(check_depth)?;
+                added.values.values().try_for_each(check_json)?;
                 check_input(&added.message)
             }
             LogEvent::InboxReplaced(replaced) => {
@@ -123,6 +137,8 @@ impl Log {
             }
             LogEvent::InboxClaimed(claim) => {
                 require(self.in_turn, "no turn is open")?;
+                let mut ids = HashSet::new();
+                require(claim.ids.iter().all(|id| ids.insert(id)), "it claims a message twice")?;
                 claim.ids.iter().try_for_each(|id| self.waiting(id))
             }
             LogEvent::InboxRemoved(removed) => {
@@ -187,7 +203,7 @@ fn check_reply(message: &Message) -> Checked {
     message.content.iter().try_for_each(|block| match block {
         Block::ToolCall(call) => require(ids.insert(&call.id), "two calls have the same id"),
         Block::ToolResult(_) => Err("a reply can't hold a tool result".into()),
-        Block::Opaque(opaque) => check_depth(&opaque.data),
+        Block::Opaque(opaque) => check_json(&opaque.data),
         _ => Ok(()),
     })
 }
@@ -202,7 +218,7 @@ fn check_result(message: &Message, first_open: Option<&CallId>) -> Checked {
 fn check_header(header: &RequestHeader) -> Checked {
     let finite = header.settings.temperature.is_none_or(f64::is_finite);
     require(finite, "the temperature is not a finite number")?;
-    header.tools.iter().try_for_each(|tool| check_depth(&tool.parameters))
+    header.tools.iter().try_for_each(|tool| check_json(&tool.parameters))
 }
 
 fn check_chunk(chunk: &AssistantChunk) -> Checked {
@@ -210,17 +226,20 @@ fn check_chunk(chunk: &AssistantChunk) -> Checked {
     require(rest == Some(""), "its lengths don't divide its text")
 }
 
-pub(crate) fn check_depth(value: &Value) -> Checked {
-    fn fits(value: &Value, levels: usize) -> bool {
+/// Checks that `value` can be read back once it is written.
+pub(crate) fn check_json(value: &Value) -> Checked {
+    fn check(value: &Value, depth: usize) -> Checked {
         match value {
-            Value::Array(items) => levels > 0 && items.iter().all(|item| fits(item, levels - 1)),
-            Value::Object(map) => levels > 0 && map.values().all(|item| fits(item, levels - 1)),
-            _ => true,
+            Value::Array(_) | Value::Object(_) if depth == MAX_DEPTH => {
+                Err(format!("a JSON value is nested more than {MAX_DEPTH} levels deep"))
+            }
+            Value::Array(items) => items.iter().try_for_each(|item| check(item, depth + 1)),
+            Value::Object(map) => map.iter().try_for_each(|(key, item)| {
+                require(!key.starts_with(RESERVED_KEY), "a JSON key is reserved by the reader")?;
+                check(item, depth + 1)
+            }),
+            _ => Ok(()),
         }
     }
-    if fits(value, MAX_DEPTH) {
-        Ok(())
-    } else {
-        Err(format!("a JSON value is nested more than {MAX_DEPTH} levels deep"))
-    }
+    check(value, 0)
 }

@@ -4,7 +4,7 @@ use std::io::{self, BufReader, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cordis::Runtime;
+use cordis::{BoxFuture, Runtime};
 use parking_lot::Mutex;
 
 use super::jsonl_format::{self as format, End, Reader, io_error};
@@ -55,7 +55,8 @@ impl JsonlStore {
     }
 
     fn writer(&self, file: LockedFile) -> Box<dyn LogWriter> {
-        Box::new(Writer { file: Arc::new(Mutex::new(file)), runtime: self.runtime.clone() })
+        let (file, runtime) = (Arc::new(Mutex::new(file)), self.runtime.clone());
+        Box::new(Writer { file, runtime, writing: None })
     }
 
     /// Opens and locks a session's file.
@@ -124,11 +125,17 @@ impl JsonlStore {
 fn load(file: &File, path: &Path, id: &SessionId) -> Result<(Log, End), StoreError> {
     let mut reader = Reader::new(BufReader::with_capacity(64 * 1024, file), path);
     let log = reader.log()?.ok_or_else(|| StoreError::NotFound(id.clone()))?;
-    if log.header().id != *id {
-        let why = format!("its header is that of the session `{}`", log.header().id);
-        return Err(StoreError::Damaged { place: format!("{}:1", path.display()), why });
-    }
+    check_id(log.header(), path, id)?;
     Ok((log, reader.end))
+}
+
+/// A file that was copied or renamed still names its first session.
+fn check_id(header: &SessionHeader, path: &Path, id: &SessionId) -> Result<(), StoreError> {
+    if header.id == *id {
+        return Ok(());
+    }
+    let why = format!("its header is that of the session `{}`", header.id);
+    Err(StoreError::Damaged { place: format!("{}:1", path.display()), why })
 }
 
 fn open_error(id: &SessionId, path: &Path, error: &io::Error) -> StoreError {
@@ -196,7 +203,8 @@ impl SessionStore for JsonlStore {
             let path = store.path(&id);
             let file = File::open(&path).map_err(|error| open_error(&id, &path, &error))?;
             let header = Reader::new(BufReader::new(file), &path).header()?;
-            header.map(Arc::new).ok_or(StoreError::NotFound(id))
+            let header = header.ok_or_else(|| StoreError::NotFound(id.clone()))?;
+            check_id(&header, &path, &id).map(|()| Arc::new(header))
         };
         self.blocking(read).await
     }
@@ -263,6 +271,7 @@ impl Drop for LockedFile {
 struct Writer {
     file: Arc<Mutex<LockedFile>>,
     runtime: Arc<dyn Runtime>,
+    writing: Option<BoxFuture<'static, cordis::Result<Result<(), StoreError>>>>,
 }
 
 #[async_trait::async_trait]
@@ -273,6 +282,12 @@ impl LogWriter for Writer {
             let mut file = file.lock();
             file.append(&records).map_err(|error| io_error(&file.path, &error))
         };
-        self.runtime.blocking(append).await.map_err(StoreError::Other)?
+        // Writes never overlap, so once one has returned, no earlier one still holds the file.
+        if let Some(abandoned) = &mut self.writing {
+            abandoned.await.ok();
+        }
+        let written = self.writing.insert(Box::pin(self.runtime.blocking(append))).await;
+        self.writing = None;
+        written.map_err(StoreError::Other)?
     }
 }
