@@ -211,8 +211,13 @@ impl Batch<'_> {
     }
 
     fn commit(&mut self, mut output: ToolOutput) -> Result<(), Failure> {
-        if let Some(Started { call, max_output, .. }) = self.started.pop_front() {
+        if let Some(Started { call, max_output, unsaved, .. }) = self.started.pop_front() {
             output.bound(max_output);
+            // The calls after it may take long, and a crash meanwhile must not lose its effect.
+            let last = self.started.is_empty() && self.waiting.is_empty();
+            if unsaved && !last && !call.is_read_only() {
+                self.flush_soon();
+            }
             self.results.push(pipeline::commit(call, output)?);
         }
         Ok(())
@@ -220,11 +225,17 @@ impl Batch<'_> {
 
     /// Makes a body's output durable while its result has to wait, so that a crash can't lose it.
     fn save_outcome(&mut self, index: usize, mut output: ToolOutput) {
-        let (started, session) = (&mut self.started[index], self.turn.agent.session().clone());
+        let (started, session) = (&mut self.started[index], self.turn.agent.session());
         started.unsaved = false;
         output.bound(started.max_output);
         // If either fails, so will the result or the next flush, which report it.
         session.append(LogEvent::ToolOutcome(output.into_outcome(started.call.id().clone()))).ok();
+        self.flush_soon();
+    }
+
+    /// The flush starts when it is first polled, so one write also serves the next call's dispatch.
+    fn flush_soon(&mut self) {
+        let session = self.turn.agent.session().clone();
         self.tasks.push(Box::pin(async move { session.flush().map(|_| Progress::Flushed).await }));
     }
 

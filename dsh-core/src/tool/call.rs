@@ -89,6 +89,9 @@ impl Call {
 
     /// Cancelled when the turn is, or the tool's timeout passes. The tool then has its
     /// [grace](crate::agent::Limits::grace) to return, before its future is dropped.
+    ///
+    /// It is also cancelled if that future is dropped for another reason, such as an unload, so
+    /// that work on other threads and tasks can stop.
     pub fn cancellation(&self) -> &CancelToken {
         &self.0.token
     }

@@ -91,7 +91,9 @@ impl Tool {
         parameters: Value,
         body: impl ToolFn<A, M>,
     ) -> Self {
-        let validator = jsonschema::validator_for(&parameters).map_err(|error| error.to_string());
+        // Any other crate in the build can switch on the validator's fetching of files and URLs.
+        let validator = jsonschema::options().offline().build(&parameters);
+        let validator = validator.map_err(|error| error.to_string());
         let flaw = validator.as_ref().err().map(|error| format!("its schema is invalid: {error}"));
         let start = move |call: &Call| {
             let problems = validator.iter().flat_map(|schema| schema.iter_errors(call.arguments()));
@@ -158,7 +160,7 @@ impl Tool {
     }
 
     /// Cuts the middle out of a result with more than `bytes` of text, and says so in its place.
-    /// The default is 1 MiB.
+    /// That notice counts towards `bytes`, and stays even if it alone is longer. The default is 1 MiB.
     pub fn max_output(self, bytes: usize) -> Self {
         Self { max_output: bytes, ..self }
     }

@@ -77,9 +77,11 @@ impl ToolOutput {
             return;
         }
         let text = self.text();
-        let head = text.floor_char_boundary(limit - limit / 4);
-        let tail = text.ceil_char_boundary(len - limit / 4);
-        let cut = format!("{}\n[{} bytes left out]\n{}", &text[..head], tail - head, &text[tail..]);
+        let notice = |left_out| format!("\n[{left_out} bytes left out]\n");
+        let room = limit.saturating_sub(notice(len).len());
+        let head = text.floor_char_boundary(room - room / 4);
+        let tail = text.ceil_char_boundary(len - room / 4);
+        let cut = [&text[..head], &notice(tail - head), &text[tail..]].concat();
         self.content.retain(|block| block.as_text().is_none());
         self.content.insert(0, cut.into());
     }

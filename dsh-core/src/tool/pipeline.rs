@@ -3,7 +3,7 @@
 use std::pin::pin;
 use std::sync::Arc;
 
-use cordis::{Interrupted, Lease, Registered};
+use cordis::{CancelToken, Interrupted, Lease, Registered};
 use dsh_session::event::{InboxAdded, Queue, ToolReturned};
 use dsh_session::{ErrorCode, Failure, LogEvent};
 use futures_util::FutureExt;
@@ -15,7 +15,7 @@ fn denied(reason: impl std::fmt::Display) -> ToolOutput {
 }
 
 pub(super) fn not_dispatched() -> ToolOutput {
-    let message = "The turn was cancelled before this call started. It did not run.";
+    let message = "The call was cancelled before it started. It did not run.";
     ToolOutput::error(ErrorCode::AbortedBeforeDispatch, message)
 }
 
@@ -50,13 +50,38 @@ pub(super) async fn authorise(call: &Call) -> Result<(), ToolOutput> {
 
 /// Runs the body until it ends, or is cancelled or timed out and has had its grace.
 pub(super) async fn execute(call: Call, tool: Registered<Tool>, lease: Lease) -> ToolOutput {
+    let mut unfinished = CancelOnDrop(Some(call.cancellation()));
+    let output = run_body(&call, tool, lease).await;
+    unfinished.0 = None;
+    output
+}
+
+/// Dropping a body's future doesn't stop a blocking function, or a task that it started.
+struct CancelOnDrop<'a>(Option<&'a CancelToken>);
+
+impl Drop for CancelOnDrop<'_> {
+    fn drop(&mut self) {
+        if let Some(token) = self.0 {
+            token.cancel();
+        }
+    }
+}
+
+async fn run_body(call: &Call, tool: Registered<Tool>, lease: Lease) -> ToolOutput {
     let (ctx, token) = (call.agent().context(), call.cancellation());
     let (own, body) = (call.clone(), tool.body.clone());
     // The terminal ignores the event, so a listener can't slip another call past the policies.
     let terminal = move |_| async move {
-        match lease.run(async { body(own).await }).await {
+        // A listener may have held the call back until after a cancel or the timeout.
+        if own.cancellation().is_cancelled() {
+            return Ok(not_dispatched());
+        }
+        match lease.run(async { body(own.clone()).await }).await {
             Ok(output) => Ok(output.unwrap_or_else(failed)),
-            Err(Interrupted::Unloaded) => Ok(abandoned(ErrorCode::Aborted, "was unloaded")),
+            Err(Interrupted::Unloaded) => {
+                own.cancellation().cancel();
+                Ok(abandoned(ErrorCode::Aborted, "was unloaded"))
+            }
             Err(panic) => Ok(ToolOutput::error(ErrorCode::ToolFailed, format!("The tool {panic}"))),
         }
     };

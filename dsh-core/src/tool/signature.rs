@@ -66,6 +66,8 @@ pub enum FromHarness {}
 impl<T: DeserializeOwned + JsonSchema> Parameter<FromModel> for T {
     fn describe(signature: &mut Signature, name: &str, docs: &[&str]) {
         let mut schema = signature.generator.subschema_for::<T>();
+        // Providers refuse the bare `true` that stands for any value.
+        schema.ensure_object();
         if !docs.is_empty() {
             schema.insert("description".into(), join_doc(docs).into());
         }

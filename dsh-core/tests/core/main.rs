@@ -14,4 +14,5 @@ mod store_failures;
 mod stress;
 mod support;
 mod system_prompt;
+mod tools;
 mod turns;
