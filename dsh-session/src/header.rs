@@ -43,7 +43,7 @@ impl SessionHeader {
             owner: None,
             cwd: None,
             preset: None,
-model: None,
+            model: None,
             params: Value::Null,
             ad_hoc: false,
         }
