@@ -9,6 +9,8 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use dsh_core::prelude::*;
+use dsh_core::session::Role;
+use dsh_core::system_prompt::Assemble;
 use options::Options;
 
 const SYSTEM: &str = "You answer questions about the files in this folder. Use the tools to look.";
@@ -38,6 +40,7 @@ async fn run(options: Options) -> Result<ExitCode> {
         .agent(options.model.as_deref().unwrap_or(stand_in::NAME))
         .system(SYSTEM)
         .tools(options.tools()?)
+        .plugin(answer_when_stuck)
         .limits(|limits| limits.steps = 12);
     let agent = match &options.session {
         Some(id) => agent.open(id).await?,
@@ -65,6 +68,21 @@ async fn run(options: Options) -> Result<ExitCode> {
         EndReason::Completed => Ok(ExitCode::SUCCESS),
         other => Err(format!("the turn stopped early: {other:?}").into()),
     }
+}
+
+/// A plugin. A small model may repeat one call for ever; offered no tools, it has to answer.
+async fn answer_when_stuck(ctx: Context) -> Result<()> {
+    ctx.on(|mut step: Assemble, next: Next<Assemble>| async move {
+        let history = step.agent.session().history();
+        let replies = history.iter().rev().filter(|message| message.role == Role::Assistant);
+        let mut calls =
+            replies.map(|reply| reply.tool_calls().next().map(|c| (&c.name, &c.arguments)));
+        if calls.next().flatten().is_some_and(|last| calls.next() == Some(Some(last))) {
+            step.assembly.tools.clear();
+        }
+        next.run(step).await
+    });
+    Ok(())
 }
 
 /// The answer goes to standard output, and the rest to standard error.

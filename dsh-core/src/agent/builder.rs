@@ -145,13 +145,21 @@ impl AgentBuilder {
         header.params =
             self.params.clone().unwrap_or(Ok(Value::Null)).map_err(SetupError::Invalid)?;
         header.preset.clone_from(&self.preset);
+        let chosen = self.setup.model.as_deref().filter(|_| self.preset.is_some());
+        header.model = chosen.map(str::parse).transpose()?;
         header.ad_hoc = self.preset.is_some() && self.setup.is_custom();
         Ok(header)
     }
 
-    fn resolve(&self, preset: Option<&Mounted>) -> Result<(Settings, Limits), SetupError> {
+    fn resolve(
+        &self,
+        preset: Option<&Mounted>,
+        stored: Option<&SessionHeader>,
+    ) -> Result<(Settings, Limits), SetupError> {
         let setups = preset.map(|mounted| &mounted.preset.setup).into_iter().chain([&self.setup]);
-        let model = setups.clone().rev().find_map(|setup| setup.model.as_deref());
+        let model = self.setup.model.as_deref();
+        let model = model.or_else(|| Some(stored?.model.as_ref()?.as_str()));
+        let model = model.or_else(|| preset?.preset.setup.model.as_deref());
         let no_model = || "the agent has no model; add `.model(\"provider/model\")`".to_owned();
         let mut settings =
             Settings::new(model.ok_or_else(no_model).map_err(SetupError::Invalid)?.parse()?);
@@ -171,7 +179,7 @@ impl AgentBuilder {
     ) -> Result<Agent, SetupError> {
         let preset =
             self.preset.as_deref().map(|name| self.agents.find_preset(name)).transpose()?;
-        let (settings, limits) = self.resolve(preset.as_deref())?;
+        let (settings, limits) = self.resolve(preset.as_deref(), stored.as_deref())?;
         let parent = preset.as_ref().map_or(self.agents.context(), |mounted| &mounted.scope);
         let mut new = self.setup.open_scope(parent, format!("agent {id}"))?;
         let session = match self.start(&mut new, preset.as_ref(), id, stored).await {

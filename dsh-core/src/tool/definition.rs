@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::signature::{generator, read_argument};
+use super::signature::{check_names, generator, read_argument};
 use super::{Call, FromCall, IntoToolOutput, ToolOutput};
 
 type Body = dyn Fn(Call) -> BoxFuture<'static, Result<ToolOutput>> + Send + Sync;
@@ -72,8 +72,19 @@ impl Tool {
         // These describe the Rust type, where the model needs the tool's own description.
         parameters.remove("title");
         parameters.remove("description");
+        // Only a plain struct has a closed list of arguments; a map or a flattened enum takes more.
+        let open = ["additionalProperties", "patternProperties", "oneOf", "anyOf", "allOf"];
+        let closed = open.iter().all(|keyword| parameters.get(*keyword).is_none());
+        let known = parameters.get("properties").and_then(Value::as_object).filter(|_| closed);
+        let known: Option<Vec<_>> = known.map(|properties| properties.keys().cloned().collect());
+        if known.is_some() {
+            parameters.insert("additionalProperties".into(), false.into());
+        }
         Self::from_parts(name.into(), description.into(), parameters.to_value(), move |call| {
-            let started = read_argument("", call.arguments())
+            let started = known
+                .as_ref()
+                .map_or(Ok(()), |known| check_names(&call, known))
+                .and_then(|()| read_argument("", call.arguments()))
                 .map_err(Into::into)
                 .and_then(|arguments| body.clone().start(arguments, &call));
             async { started?.await }

@@ -2,6 +2,8 @@
 
 #![allow(missing_docs, reason = "only the macro names these items")]
 
+use std::fmt::Debug;
+
 use cordis::{Error, Result};
 use dsh_session::{ErrorCode, Failure};
 use schemars::generate::SchemaSettings;
@@ -154,16 +156,19 @@ impl<'a> Arguments<'a> {
         T::take(self, name)
     }
 
-    /// A misspelt optional argument would otherwise be ignored, and the tool do something else.
     pub fn finish(self) -> Result<()> {
-        let mut given = self.call.arguments().as_object().into_iter().flat_map(Map::keys);
-        match given.find(|name| !self.known.contains(&name.as_str())) {
-            Some(name) => {
-                let problem = format!("there is no argument `{name}`, only {:?}", self.known);
-                Err(invalid_arguments(problem).into())
-            }
-            None => Ok(()),
+        Ok(check_names(self.call, &self.known)?)
+    }
+}
+
+/// A misspelt optional argument would otherwise be ignored, and the tool do something else.
+pub(super) fn check_names(call: &Call, known: &[impl AsRef<str> + Debug]) -> Result<(), Failure> {
+    let mut given = call.arguments().as_object().into_iter().flat_map(Map::keys);
+    match given.find(|name| known.iter().all(|known| known.as_ref() != *name)) {
+        Some(name) => {
+            Err(invalid_arguments(format_args!("there is no argument `{name}`, only {known:?}")))
         }
+        None => Ok(()),
     }
 }
 

@@ -41,6 +41,16 @@ async fn resume_restores_the_preset_its_parameters_and_the_owner() -> Result<()>
 }
 
 #[tokio::test]
+async fn resume_keeps_the_model_that_was_chosen_over_the_presets() -> Result<()> {
+    let model = echo();
+    let harness = Harness::builder().plugin(model.clone()).plugin(support()).start().await?;
+    harness.preset("support").model("scripted/large").open("a").await?.dispose().await?;
+    harness.resume("a").await?.run("hi").await?;
+    assert_eq!(model.requests()[0].header().settings.model.as_str(), "scripted/large");
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_session_opens_only_as_it_was_made() -> Result<()> {
     let other = Preset::new("other").model(MODEL);
     let harness = Harness::builder().plugin(support()).plugin(other).start().await?;

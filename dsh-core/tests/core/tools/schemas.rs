@@ -178,8 +178,21 @@ async fn a_closure_shares_its_state_between_calls() {
     let count = Arc::new(AtomicU32::new(0));
     let next =
         Tool::new("next", "", move |_: NoArgs| async move { Ok(count.fetch_add(1, SeqCst)) });
-    assert_eq!(next.schema().parameters, json!({ "type": "object", "properties": {} }));
+    let closed = json!({ "type": "object", "properties": {}, "additionalProperties": false });
+    assert_eq!(next.schema().parameters, closed);
     assert_eq!(run_tool(next, call("next", "{}").call("next", " ")).await, [ok("0"), ok("1")]);
+}
+
+#[tokio::test]
+async fn a_closure_refuses_a_misspelt_argument_unless_it_takes_a_map() {
+    let plain = Tool::new("t", "", |_: NoArgs| async { Ok("ran") });
+    let refused = invalid("there is no argument `dry_run`, only []");
+    assert_eq!(run_tool(plain, call("t", r#"{"dry_run":true}"#)).await, [refused]);
+    let map = |given: std::collections::BTreeMap<String, bool>| async move { Ok(given.len()) };
+    assert_eq!(
+        run_tool(Tool::new("t", "", map), call("t", r#"{"dry_run":true}"#)).await,
+        [ok("1")]
+    );
 }
 
 fn from_schema(schema: Value) -> Tool {

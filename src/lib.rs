@@ -1,0 +1,21 @@
+//! Compiles and runs the code in the README and the manual.
+
+#![cfg(doctest)]
+
+#[doc = include_str!("../README.md")]
+mod readme {}
+
+#[doc = include_str!("../docs/agents.md")]
+mod agents {}
+
+#[doc = include_str!("../docs/tools.md")]
+mod tools {}
+
+#[doc = include_str!("../docs/loops.md")]
+mod loops {}
+
+#[doc = include_str!("../docs/models.md")]
+mod models {}
+
+#[doc = include_str!("../docs/sessions.md")]
+mod sessions {}
