@@ -76,6 +76,7 @@ fn quickstart_answers_from_real_files_and_a_second_process_continues() {
     let second = folder.run("quickstart", &arguments, &[]);
     assert_eq!(second.stdout(), "notes.txt begins:\n\n  Tide at [2Jnoon.\n");
     assert!(second.err.contains("Continuing after 6 earlier messages."), "{}", second.err);
+    assert!(second.err.contains(&format!("--session {} --tools 'read' ", first.session())));
     assert_eq!(folder.events(first.session(), "turn/end").len(), 2);
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
-use crate::kernel::{Availability, EffectKind, FiberId, Graph, Need, Node};
+use crate::kernel::{Availability, FiberId, Graph, Kind, Need, Node};
 use crate::service::{Slot, Visibility};
 use crate::{Error, Fiber, FiberState, KernelError, ServiceKey};
 
@@ -188,7 +188,7 @@ impl Graph {
             next += 1;
             let Some(load) = &node.load else { continue };
             for (_, entry) in load.effects.lock().entries.iter() {
-                if let EffectKind::Plugin(child) = entry.kind {
+                if let Kind::Plugin(child) = entry.kind {
                     nodes.extend(self.get(child));
                 }
             }

@@ -75,7 +75,9 @@ mod util;
 
 pub use cancel::CancelToken;
 pub use context::Context;
-pub use effect::{Callback, Debounced, Disposal, Effect, EffectInfo, Staged, Steps, Throttle};
+pub use effect::{
+    Callback, Debounced, Disposal, Effect, EffectInfo, EffectKind, Staged, Steps, Throttle,
+};
 pub use error::{Error, KernelError, Report, Result, Stage};
 pub use event::{Event, Next};
 pub use fiber::{ConfigUpdate, Fiber, FiberState, Lifecycle, Settled};

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::RwLock;
 
-use crate::kernel::{EffectKind, Frame, Undo};
+use crate::kernel::{Frame, Kind, Undo};
 use crate::lease::{Leases, Registration};
 use crate::util::opaque_debug;
 use crate::{Context, Effect, KernelError, Lease};
@@ -75,7 +75,7 @@ impl<T: Send + Sync + 'static> Registry<T> {
     #[track_caller]
     pub fn insert(&self, ctx: &Context, name: &str, value: T) -> Result<Effect, KernelError> {
         let (scope, location) = (ctx.env.scope.id, Location::caller());
-        let effect = ctx.register(EffectKind::Entry, format!("{} {name}", self.kind), |id| {
+        let effect = ctx.register(Kind::Entry, format!("{} {name}", self.kind), |id| {
             let entry = Arc::new(Entry {
                 name: name.into(),
                 value,

@@ -1,10 +1,10 @@
 //! Scopes: the tree that decides who hears an event and who sees a registration.
 
-use std::any::Any;
 use std::ops::Deref;
 use std::panic::Location;
 use std::sync::Arc;
 
+use crate::event::AnyChannel;
 use crate::util::TypeMap;
 use crate::{BoxPlugin, Context, KernelError, Settled};
 
@@ -14,7 +14,7 @@ pub(crate) struct ScopeNode {
     pub(crate) id: u64,
     pub(crate) parent: Option<Arc<ScopeNode>>,
     /// Each scope keeps its own listeners, so that siblings cost a dispatch nothing.
-    pub(crate) channels: TypeMap<Arc<dyn Any + Send + Sync>>,
+    pub(crate) channels: TypeMap<Arc<dyn AnyChannel>>,
 }
 
 impl ScopeNode {

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::{Mutex, RwLock};
 
 use crate::context::{Env, Overrides};
-use crate::kernel::{EffectKind, FiberId, Load, Phase, Undo};
+use crate::kernel::{FiberId, Kind, Load, Phase, Undo};
 use crate::util::{Ledger, TypeMap, opaque_debug};
 use crate::{Context, Effect, Error, KernelError, Stage};
 
@@ -246,7 +246,7 @@ impl Context {
             value,
         });
         let weak = Arc::downgrade(&provision);
-        let effect = self.register(EffectKind::Service(id), key.name, |_| {
+        let effect = self.register(Kind::Service(id), key.name, |_| {
             self.kernel().apply(|graph| graph.install(&provision))?;
             Ok::<_, KernelError>(Undo::Service(provision))
         })?;

@@ -243,11 +243,13 @@ impl HarnessBuilder {
         }
         let root = root.build();
         let ctx = self.states.into_iter().fold(Context::clone(&root), |ctx, extend| extend(&ctx));
-        self.plugins.into_iter().for_each(|plugin| drop(ctx.plugin(plugin)));
+        let fibers: Vec<_> = self.plugins.into_iter().map(|plugin| ctx.plugin(plugin)).collect();
 
         let ready = root.fiber().ready().await.map_err(SetupError::from);
         match ready.and_then(|()| Ok((required(&ctx)?, required(&ctx)?))) {
             Ok((agents, sessions)) => {
+                let policies = fibers.into_iter().filter(crate::tool::is_policy);
+                policies.for_each(|policy| Agents::require(&agents, policy));
                 Ok(Harness(Arc::new(Running { ctx, agents, sessions, root })))
             }
             Err(error) => {

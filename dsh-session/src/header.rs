@@ -32,6 +32,13 @@ pub struct SessionHeader {
     /// Whether its agent was given more than the preset, which opening it must supply again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ad_hoc: bool,
+    /// How many plugins and tool lists its agent had of its own.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub guards: usize,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }
 
 impl SessionHeader {
@@ -46,6 +53,7 @@ impl SessionHeader {
             model: None,
             params: Value::Null,
             ad_hoc: false,
+            guards: 0,
         }
     }
 }

@@ -167,6 +167,10 @@ impl Usage {
         Self { input_tokens, output_tokens, ..Self::default() }
     }
 
+    pub(crate) fn is_unknown(&self) -> bool {
+        *self == Self::default()
+    }
+
     /// Takes each count that `later`, a newer report on the same reply, has.
     pub fn update(&mut self, later: Self) {
         self.combine(later, |_, later| later);

@@ -60,10 +60,8 @@ async fn run(options: Options) -> Result<ExitCode> {
     harness.shutdown().await?;
 
     eprintln!("\nThe session is stored in {}. To continue it:", options.folder.display());
-    eprintln!(
-        "  cargo run --example quickstart -- --session {} \"What is in Cargo.toml?\"",
-        agent.id()
-    );
+    let again = format!("--session {} {}", agent.id(), options.flags);
+    eprintln!("  cargo run --example quickstart -- {again}\"What is in Cargo.toml?\"");
     match outcome?.reason {
         EndReason::Completed => Ok(ExitCode::SUCCESS),
         other => Err(format!("the turn stopped early: {other:?}").into()),

@@ -15,6 +15,8 @@ pub struct Options {
     /// `None` if nothing points to a real model.
     pub model: Option<String>,
     pub folder: PathBuf,
+    /// `--model` and `--tools` as they were given, quoted for a shell.
+    pub flags: String,
     tools: String,
 }
 
@@ -41,7 +43,14 @@ impl Options {
             *option = Some(arguments.next().ok_or(format!("{argument} needs a value\n{USAGE}"))?);
         }
         let question = "What is in this folder, and what does its README say it is?";
+        let quote = |(flag, value): (&str, &Option<String>)| {
+            Some(format!("{flag} '{}' ", value.as_ref()?.replace('\'', r"'\''")))
+        };
         Ok(Self {
+            flags: [("--model", &model), ("--tools", &tools)]
+                .into_iter()
+                .filter_map(quote)
+                .collect(),
             prompt: if words.is_empty() { question.into() } else { words.join(" ") },
             session,
             model: model.or_else(model_from_environment),

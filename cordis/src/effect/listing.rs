@@ -1,8 +1,12 @@
 use std::collections::HashMap;
+use std::fmt;
 use std::panic::Location;
 
+use serde::Serialize;
+
 use crate::Fiber;
-use crate::kernel::EffectKind;
+use crate::event::Mode;
+use crate::kernel::Kind;
 
 /// A live effect. See [`Fiber::effects`].
 #[derive(Debug, Clone)]
@@ -10,12 +14,67 @@ use crate::kernel::EffectKind;
 pub struct EffectInfo {
     /// Its [label](crate::Effect::label), or the name of its event, service or plugin.
     pub label: String,
+    /// What it is.
+    pub kind: EffectKind,
+    /// Whether its body or its disposer is running.
+    pub busy: bool,
     /// Where it was registered.
     pub location: &'static Location<'static>,
     /// The fiber that it mounted, which has effects of its own.
     pub child: Option<Fiber>,
     /// The effects that it has [adopted](crate::Steps::adopt).
     pub adopted: Vec<EffectInfo>,
+}
+
+/// What an effect is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(tag = "kind", rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum EffectKind {
+    /// One with a disposer of the plugin's own.
+    Effect,
+    /// A listener.
+    Listener {
+        /// Its event's name.
+        event: &'static str,
+        /// That event's mode.
+        mode: Mode,
+        /// Its priority.
+        priority: i32,
+    },
+    /// An entry of a [`Registry`](crate::Registry).
+    Entry,
+    /// A spawned task.
+    Task,
+    /// A timeout, an interval or a rate limit.
+    Timer,
+    /// A provided service.
+    Service,
+    /// A plugin or a scope.
+    Plugin,
+}
+
+impl From<Kind> for EffectKind {
+    fn from(kind: Kind) -> Self {
+        match kind {
+            Kind::Custom => Self::Effect,
+            Kind::Listener(event, mode, priority) => Self::Listener { event, mode, priority },
+            Kind::Entry => Self::Entry,
+            Kind::Task => Self::Task,
+            Kind::Timer => Self::Timer,
+            Kind::Service(_) => Self::Service,
+            Kind::Plugin(_) => Self::Plugin,
+        }
+    }
+}
+
+impl fmt::Display for EffectKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Listener { .. } => f.write_str("listener"),
+            other => f.write_str(&format!("{other:?}").to_lowercase()),
+        }
+    }
 }
 
 impl Fiber {
@@ -28,12 +87,14 @@ impl Fiber {
         let mut by_adopter: HashMap<u64, Vec<(u64, EffectInfo)>> = HashMap::new();
         for (id, entry) in load.effects.lock().entries.iter() {
             let child = match entry.kind {
-                EffectKind::Plugin(child) => graph.get(child),
+                Kind::Plugin(child) => graph.get(child),
                 _ => None,
             };
             let label = child.filter(|_| entry.label.is_empty()).map(|child| &*child.name);
             let info = EffectInfo {
                 label: label.unwrap_or(&entry.label).to_owned(),
+                kind: entry.kind.into(),
+                busy: entry.undo.is_none(),
                 location: entry.location,
                 child: child.map(|child| Self::new(self.kernel.clone(), child.id)),
                 adopted: Vec::new(),

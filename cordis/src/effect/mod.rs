@@ -17,11 +17,11 @@ use futures_channel::oneshot::{self, Receiver};
 
 pub use callback::Callback;
 pub(crate) use callback::Outcome;
-pub use listing::EffectInfo;
+pub use listing::{EffectInfo, EffectKind};
 pub use steps::{Staged, Steps};
 pub use timer::{Debounced, Throttle};
 
-use crate::kernel::{Awaited, EffectKind, Frame, Load, Undo};
+use crate::kernel::{Awaited, Frame, Kind, Load, Undo};
 use crate::util::opaque_debug;
 use crate::{Context, Error, KernelError, Result, Stage};
 
@@ -151,13 +151,11 @@ impl Future for Disposal {
 }
 
 impl Effect {
-    fn waits_for_caller(&self, kind: EffectKind) -> bool {
+    fn waits_for_caller(&self, kind: Kind) -> bool {
         let kernel = &self.load.kernel;
         match kind {
-            EffectKind::Plugin(fiber) => {
-                kernel.graph.lock().waits_for_caller(Awaited::Fiber(fiber))
-            }
-            EffectKind::Service(id) => kernel.graph.lock().waits_for_caller(Awaited::Release(id)),
+            Kind::Plugin(fiber) => kernel.graph.lock().waits_for_caller(Awaited::Fiber(fiber)),
+            Kind::Service(id) => kernel.graph.lock().waits_for_caller(Awaited::Release(id)),
             _ => {
                 let callers = Frame::callers(Arc::as_ptr(kernel));
                 let mut own = callers.iter().filter_map(|frame| frame.effect_in(&self.load));
@@ -210,7 +208,7 @@ impl Context {
         &self,
         body: impl FnOnce() -> Result<D, E>,
     ) -> Result<Effect, E> {
-        self.register(EffectKind::Custom, "effect", |_| body().map(undo_by))
+        self.register(Kind::Custom, "effect", |_| body().map(undo_by))
     }
 
     /// Runs `disposer` when the effect is undone: an [`effect`](Self::effect) with no body.
@@ -223,7 +221,7 @@ impl Context {
     #[track_caller]
     pub(crate) fn register<E>(
         &self,
-        kind: EffectKind,
+        kind: Kind,
         label: impl Into<Cow<'static, str>>,
         body: impl FnOnce(u64) -> Result<Undo, E>,
     ) -> Result<Effect, E> {

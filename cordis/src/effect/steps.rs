@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::callback::complete;
 use super::{Unclaimed, undo_by};
-use crate::kernel::{EffectKind, Frame, Undone, Work};
+use crate::kernel::{Frame, Kind, Undone, Work};
 use crate::util::opaque_debug;
 use crate::{BoxFuture, Callback, CancelToken, Context, Effect, Error, KernelError, Result, Stage};
 
@@ -150,7 +150,7 @@ impl Context {
         let stopped = self.kernel().dropped.child();
         let shared = Arc::new(Shared { stopped, ..Shared::default() });
         let (running, body_ended) = oneshot::channel::<Infallible>();
-        let Ok(effect) = self.register(EffectKind::Custom, "effect", |id| {
+        let Ok(effect) = self.register(Kind::Custom, "effect", |id| {
             let (shared, effect) = (shared.clone(), Effect { load: self.load.clone(), id });
             Ok::<_, Infallible>(undo_by(move || {
                 shared.stop.cancel();

@@ -5,7 +5,7 @@ use futures_channel::oneshot;
 use futures_util::future::abortable;
 
 use super::Outcome;
-use crate::kernel::{EffectKind, Frame, Undo, Work};
+use crate::kernel::{Frame, Kind, Undo, Work};
 use crate::{Context, Effect, Stage};
 
 impl Context {
@@ -21,13 +21,13 @@ impl Context {
     /// ```
     #[track_caller]
     pub fn spawn(&self, task: impl Future<Output: Outcome> + Send + 'static) -> Effect {
-        self.spawn_as(EffectKind::Task, "task", task)
+        self.spawn_as(Kind::Task, "task", task)
     }
 
     #[track_caller]
     pub(super) fn spawn_as(
         &self,
-        kind: EffectKind,
+        kind: Kind,
         label: &'static str,
         task: impl Future<Output: Outcome> + Send + 'static,
     ) -> Effect {

@@ -6,7 +6,7 @@ use futures_channel::oneshot;
 use parking_lot::Mutex;
 
 use super::callback::complete;
-use crate::kernel::EffectKind;
+use crate::kernel::Kind;
 use crate::util::opaque_debug;
 use crate::{Callback, Context, Effect, Error, KernelError, Stage};
 
@@ -15,7 +15,7 @@ impl Context {
     #[track_caller]
     pub fn timeout<M: 'static>(&self, delay: Duration, callback: impl Callback<M>) -> Effect {
         let due = self.runtime().sleep(delay);
-        self.spawn_as(EffectKind::Timer, "timeout", async {
+        self.spawn_as(Kind::Timer, "timeout", async {
             due.await;
             complete(|| callback.call()).await
         })
@@ -32,7 +32,7 @@ impl Context {
         let period = period.max(Duration::from_nanos(1));
         let (load, site) = (self.load.clone(), Location::caller());
         let (started, mut tick) = (self.runtime().elapsed(), self.runtime().sleep(period));
-        self.spawn_as(EffectKind::Timer, "interval", async move {
+        self.spawn_as(Kind::Timer, "interval", async move {
             let runtime = &load.kernel.runtime;
             loop {
                 tick.await;
@@ -105,7 +105,7 @@ impl Context {
             ctx: self.clone(),
             site: Location::caller(),
         });
-        let effect = self.spawn_as(EffectKind::Timer, "rate limit", Timer(limiter.clone()).run());
+        let effect = self.spawn_as(Kind::Timer, "rate limit", Timer(limiter.clone()).run());
         Debounced { limiter, effect }
     }
 }

@@ -164,35 +164,51 @@ impl<C: ?Sized> Deref for Snapshot<C> {
     }
 }
 
+/// A channel of any event.
+pub(crate) trait AnyChannel: Any + Send + Sync {
+    fn is_empty(&self) -> bool;
+}
+
+impl<C: ?Sized + Send + Sync + 'static> AnyChannel for Channel<C> {
+    #[inline]
+    fn is_empty(&self) -> bool {
+        self.len.load(SeqCst) == 0
+    }
+}
+
 impl ScopeNode {
-    /// `C` names the event among its parameters, so it serves as the key.
-    pub(super) fn channel<C: ?Sized + Send + Sync + 'static>(&self) -> Option<Arc<Channel<C>>> {
-        let make = || -> Arc<dyn Any + Send + Sync> {
+    /// `None` if `E` has listeners of another mode, which takes an event written by hand with two.
+    pub(super) fn channel<E: Event, C: ?Sized + Send + Sync + 'static>(
+        &self,
+    ) -> Option<Arc<Channel<C>>> {
+        let make = || -> Arc<dyn AnyChannel> {
             Arc::new(Channel::<C> {
                 subscribers: Mutex::new(Subscribers { by_rank: BTreeMap::new(), listed: false }),
                 len: AtomicUsize::new(0),
                 list: ArcSwapOption::empty(),
             })
         };
-        self.channels.get_or_insert(TypeId::of::<C>(), make).clone().downcast().ok()
+        let channel = self.channels.get_or_insert(TypeId::of::<E>(), make).clone();
+        (channel as Arc<dyn Any + Send + Sync>).downcast().ok()
     }
 
-    /// The channels, here and above, that have a listener.
+    /// The channels of `E`, here and above, that have a listener.
     #[inline]
-    fn heard_by<C: ?Sized + 'static>(&self) -> impl Iterator<Item = &Channel<C>> {
-        self.lineage()
-            .filter_map(|scope| scope.channels.get(TypeId::of::<C>())?.downcast_ref::<Channel<C>>())
-            .filter(|channel| channel.len.load(SeqCst) > 0)
+    fn heard_by<E: Event>(&self) -> impl Iterator<Item = &dyn AnyChannel> {
+        let channels = self.lineage().filter_map(|scope| scope.channels.get(TypeId::of::<E>()));
+        channels.map(|channel| &**channel).filter(|channel| !channel.is_empty())
     }
 
     #[inline]
     pub(crate) fn has_listeners<E: Event>(&self) -> bool {
-        self.heard_by::<super::listen::EmitFn<E>>().next().is_some()
+        self.heard_by::<E>().next().is_some()
     }
 
     #[inline]
-    pub(super) fn snapshot<C: ?Sized + 'static>(&self) -> Option<Snapshot<C>> {
-        let mut channels = self.heard_by::<C>();
+    pub(super) fn snapshot<E: Event, C: ?Sized + 'static>(&self) -> Option<Snapshot<C>> {
+        let channels = self.heard_by::<E>();
+        let mut channels =
+            channels.filter_map(|any| (any as &dyn Any).downcast_ref::<Channel<C>>());
         let nearest = channels.next()?.snapshot();
         let Some(second) = channels.next() else { return Some(nearest) };
         let mut merged = nearest.to_vec();

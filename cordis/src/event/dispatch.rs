@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 
 use super::channel::{List, Snapshot, Subscriber};
 use super::listen::{AsyncFn, BailFn, EmitFn, WaterfallFn};
-use super::{Bail, Emit, Parallel, Serial, Waterfall};
+use super::{Bail, Emit, Event, Parallel, Serial, Waterfall};
 use crate::context::ListenerFilter;
 use crate::scope::ScopeNode;
 use crate::util::opaque_debug;
@@ -15,7 +15,7 @@ use crate::{BoxFuture, Context, Error, Interrupted, KernelError, Lease, Result, 
 impl ScopeNode {
     #[inline]
     pub(crate) fn emit<E: Emit>(&self, filter: Option<&ListenerFilter>, event: &E) {
-        let Some(listeners) = self.snapshot::<EmitFn<E>>() else { return };
+        let Some(listeners) = self.snapshot::<E, EmitFn<E>>() else { return };
         for listener in listeners.iter().filter(|listener| listener.admit(filter)) {
             if let Err(error) = Error::catch(|| listener.function()(event)) {
                 listener.ctx.load.report(Stage::Listener, listener.site, error);
@@ -33,9 +33,9 @@ impl Context {
         self.derive(|env| env.filter = Some(Arc::new(filter)))
     }
 
-    /// Whether [`emit`](Self::emit) might reach anyone, for when the event is costly to make.
+    /// Whether a dispatch of `E` might reach anyone, such as for when the event is costly to make.
     #[inline]
-    pub fn has_listeners<E: Emit>(&self) -> bool {
+    pub fn has_listeners<E: Event>(&self) -> bool {
         self.env.scope.has_listeners::<E>()
     }
 
@@ -50,7 +50,7 @@ impl Context {
     /// # Errors
     /// The first listener's that fails, which ends the dispatch.
     pub fn bail<E: Bail>(&self, event: &E) -> Result<Option<E::Output>> {
-        let Some(listeners) = self.env.scope.snapshot::<BailFn<E>>() else { return Ok(None) };
+        let Some(listeners) = self.env.scope.snapshot::<E, BailFn<E>>() else { return Ok(None) };
         let admitted = listeners.iter().filter(|listener| listener.admit(self.env.filter.as_ref()));
         let mut answers = admitted.map(|listener| {
             let answer = Error::catch(|| listener.function()(event));
@@ -65,7 +65,7 @@ impl Context {
     /// # Errors
     /// [`KernelError::Listeners`], with every error, if any listener failed.
     pub async fn parallel<E: Parallel>(&self, event: E) -> Result<Vec<E::Output>, KernelError> {
-        let Some(listeners) = self.listeners::<AsyncFn<E, E::Output>>() else {
+        let Some(listeners) = self.listeners::<E, AsyncFn<E, E::Output>>() else {
             return Ok(Vec::new());
         };
         let mut calls = Vec::with_capacity(listeners.len());
@@ -88,7 +88,7 @@ impl Context {
     /// # Errors
     /// The first listener's that fails, which ends the dispatch.
     pub async fn serial<E: Serial>(&self, event: E) -> Result<Option<E::Output>> {
-        let Some(listeners) = self.listeners::<AsyncFn<E, Option<E::Output>>>() else {
+        let Some(listeners) = self.listeners::<E, AsyncFn<E, Option<E::Output>>>() else {
             return Ok(None);
         };
         for listener in listeners.iter() {
@@ -115,13 +115,13 @@ impl Context {
         E: Waterfall,
         Fut: Future<Output = Result<E::Output>> + Send + 'static,
     {
-        let Some(listeners) = self.listeners() else { return terminal(event).await };
+        let Some(listeners) = self.listeners::<E, _>() else { return terminal(event).await };
         let terminal = Box::new(move |event| Box::pin(terminal(event)) as _);
         Next { listeners, position: 0, filter: self.env.filter.clone(), terminal }.run(event).await
     }
 
-    fn listeners<C: ?Sized + 'static>(&self) -> Option<Arc<List<C>>> {
-        self.env.scope.snapshot().and_then(Snapshot::into_shared)
+    fn listeners<E: Event, C: ?Sized + 'static>(&self) -> Option<Arc<List<C>>> {
+        self.env.scope.snapshot::<E, C>().and_then(Snapshot::into_shared)
     }
 }
 

@@ -5,9 +5,9 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use super::channel::Subscriber;
-use super::{Bail, Emit, Event, Next, Parallel, Serial, Waterfall};
+use super::{Bail, Emit, Event, Mode, Next, Parallel, Serial, Waterfall};
 use crate::effect::Outcome;
-use crate::kernel::{EffectKind, Frame, Undo};
+use crate::kernel::{Frame, Kind, Undo};
 use crate::lease::Leases;
 use crate::{BoxFuture, Context, Effect, Result};
 
@@ -23,7 +23,7 @@ pub(super) type WaterfallFn<E> =
     message = "`{Self}` does not fit the mode of the event it listens to",
     label = "not a listener",
     note = "emit: `|event: &E| {{ … }}`; bail: `|event: &E| -> Option<Answer>`",
-    note = "parallel: `|event: E| async move {{ Ok(()) }}`; serial: `|event: E| async move {{ Ok(None) }}`",
+    note = "parallel: `|event: E| async move {{ Ok(output) }}`; serial: `|event: E| async move {{ Ok(None) }}`",
     note = "waterfall: `|event: E, next: Next<E>| async move {{ next.run(event).await }}`",
     note = "name the parameters' types; an async listener may capture only `Clone + Send + Sync` values"
 )]
@@ -56,7 +56,7 @@ where
     R: Outcome,
 {
     fn subscribe(self, listen: Listen<'_>) -> Effect {
-        listen.add::<E, EmitFn<E>>(Box::new(move |event| self(event).into_result()))
+        listen.add::<E, EmitFn<E>>(Mode::Emit, Box::new(move |event| self(event).into_result()))
     }
 }
 
@@ -67,7 +67,7 @@ where
     E: Bail<Output = A>,
 {
     fn subscribe(self, listen: Listen<'_>) -> Effect {
-        listen.add::<E, BailFn<E>>(Box::new(move |event| Ok(self(event))))
+        listen.add::<E, BailFn<E>>(Mode::Bail, Box::new(move |event| Ok(self(event))))
     }
 }
 
@@ -78,7 +78,7 @@ where
     E: Bail<Output = A>,
 {
     fn subscribe(self, listen: Listen<'_>) -> Effect {
-        listen.add::<E, BailFn<E>>(Box::new(self))
+        listen.add::<E, BailFn<E>>(Mode::Bail, Box::new(self))
     }
 }
 
@@ -90,7 +90,10 @@ where
     Fut: Future<Output = Result<E::Output>> + Send + 'static,
 {
     fn subscribe(self, listen: Listen<'_>) -> Effect {
-        listen.add::<E, AsyncFn<E, E::Output>>(Box::new(move |event| Box::pin(self.clone()(event))))
+        listen.add::<E, AsyncFn<E, E::Output>>(
+            Mode::Parallel,
+            Box::new(move |event| Box::pin(self.clone()(event))),
+        )
     }
 }
 
@@ -103,7 +106,7 @@ where
 {
     fn subscribe(self, listen: Listen<'_>) -> Effect {
         let call = move |event| Box::pin(self.clone()(event)) as _;
-        listen.add::<E, AsyncFn<E, Option<E::Output>>>(Box::new(call))
+        listen.add::<E, AsyncFn<E, Option<E::Output>>>(Mode::Serial, Box::new(call))
     }
 }
 
@@ -116,7 +119,7 @@ where
 {
     fn subscribe(self, listen: Listen<'_>) -> Effect {
         let call = move |event, next| Box::pin(self.clone()(event, next)) as _;
-        listen.add::<E, WaterfallFn<E>>(Box::new(call))
+        listen.add::<E, WaterfallFn<E>>(Mode::Waterfall, Box::new(call))
     }
 }
 
@@ -159,14 +162,14 @@ impl Listen<'_> {
     }
 
     #[track_caller]
-    fn add<E: Event, C: ?Sized + Send + Sync + 'static>(self, call: Box<C>) -> Effect {
+    fn add<E: Event, C: ?Sized + Send + Sync + 'static>(self, mode: Mode, call: Box<C>) -> Effect {
         let Self { ctx, priority, prepend, once, global } = self;
         let site = Location::caller();
         let own = &*ctx.env.scope;
         let scope = if global { own.lineage().last().unwrap_or(own) } else { own };
         let order = ctx.kernel().next_id().cast_signed();
         let rank = (Reverse(priority), if prepend { -order } else { order });
-        let added = ctx.register(EffectKind::Listener, E::NAME, |effect| {
+        let added = ctx.register(Kind::Listener(&E::NAME, mode, priority), E::NAME, |effect| {
             let subscriber = Arc::new(Subscriber {
                 function: Some(call),
                 ctx: ctx.clone(),
@@ -176,7 +179,7 @@ impl Listen<'_> {
                 once,
                 global,
                 leases: Leases::new(Frame::effect(&ctx.load, effect)),
-                channel: scope.channel().ok_or(())?,
+                channel: scope.channel::<E, C>().ok_or(())?,
             });
             subscriber.channel.insert(subscriber.clone());
             Ok(Undo::Leased(subscriber))

@@ -43,6 +43,7 @@ mod channel;
 mod dispatch;
 mod listen;
 
+pub(crate) use channel::AnyChannel;
 pub use dispatch::Next;
 pub use listen::{Listen, Listener};
 
@@ -101,4 +102,20 @@ pub trait Serial: Event + Clone {
 pub trait Waterfall: Event {
     /// What the terminal and each listener return.
     type Output: Send + 'static;
+}
+
+/// The five modes of dispatch, as a value for diagnostics.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// See [`Emit`].
+    Emit,
+    /// See [`Bail`].
+    Bail,
+    /// See [`Parallel`].
+    Parallel,
+    /// See [`Serial`].
+    Serial,
+    /// See [`Waterfall`].
+    Waterfall,
 }

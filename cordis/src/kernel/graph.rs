@@ -16,7 +16,7 @@ use tracing::level_filters::LevelFilter;
 use super::driver::{Jobs, Notice};
 use super::reloads::Reloads;
 use super::services::Wish;
-use super::{Awaited, EffectKind, FiberId, Job, Kernel, Load, Node, Phase, Undo};
+use super::{Awaited, FiberId, Job, Kernel, Kind, Load, Node, Phase, Undo};
 use crate::FiberState::{self, Active, Disposed, Failed, Loading, Pending, Unloading};
 use crate::scope::ScopeNode;
 use crate::{Context, Effect, Error, KernelError, Lifecycle};
@@ -79,8 +79,7 @@ impl Graph {
 
     pub(super) fn insert(&mut self, parent: &Arc<Load>, mut node: Node) -> Option<FiberId> {
         let id = self.vacant_id();
-        let Some(entry) =
-            parent.add(EffectKind::Plugin(id), "", node.location, Some(Undo::Child(id)))
+        let Some(entry) = parent.add(Kind::Plugin(id), "", node.location, Some(Undo::Child(id)))
         else {
             self.discard(node);
             return None;

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use smallvec::{SmallVec, smallvec};
 
 use super::{FiberId, Job, Kernel, Node, driver};
+use crate::event::Mode;
 use crate::lease::Registration;
 use crate::service::{Provision, Slot};
 use crate::util::{Ledger, Waiters};
@@ -39,9 +40,10 @@ pub(crate) enum Undo {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum EffectKind {
+pub(crate) enum Kind {
     Custom,
-    Listener,
+    /// With its event's name and mode, and its priority.
+    Listener(&'static &'static str, Mode, i32),
     /// An entry of a registry.
     Entry,
     Task,
@@ -52,7 +54,7 @@ pub(crate) enum EffectKind {
 }
 
 pub(crate) struct Entry {
-    pub(crate) kind: EffectKind,
+    pub(crate) kind: Kind,
     pub(crate) label: Cow<'static, str>,
     pub(crate) location: &'static Location<'static>,
     /// `None` while its body or its disposer runs.
@@ -149,7 +151,7 @@ impl Load {
     /// Adds an entry, unless the load is unloading. Without `undo` it is busy until `commit`.
     pub(crate) fn add(
         &self,
-        kind: EffectKind,
+        kind: Kind,
         label: impl Into<Cow<'static, str>>,
         location: &'static Location<'static>,
         undo: Option<Undo>,

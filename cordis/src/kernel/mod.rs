@@ -25,7 +25,7 @@ use parking_lot::Mutex;
 pub(crate) use driver::Job;
 pub(crate) use frames::Frame;
 pub(crate) use graph::{Graph, Settlement};
-pub(crate) use load::{EffectKind, Load, Phase, Undo, Undone};
+pub(crate) use load::{Kind, Load, Phase, Undo, Undone};
 pub(crate) use node::{FiberId, Need, Node};
 pub(crate) use services::{Availability, Awaited};
 pub(crate) use work::Work;

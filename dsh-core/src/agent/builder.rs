@@ -28,6 +28,7 @@ pub struct AgentBuilder {
     owner: Option<Owner>,
     cwd: Option<String>,
     params: Option<Result<Value, String>>,
+    fewer_guards: bool,
     keep_alive: Option<Arc<dyn Any + Send + Sync>>,
 }
 
@@ -42,6 +43,7 @@ impl AgentBuilder {
             owner: None,
             cwd: None,
             params: None,
+            fewer_guards: false,
             keep_alive: None,
         }
     }
@@ -72,6 +74,12 @@ impl AgentBuilder {
     pub fn params(self, params: impl Serialize) -> Self {
         let invalid = |error| format!("the agent's parameters can't be stored: {error}");
         Self { params: Some(serde_json::to_value(params).map_err(invalid)), ..self }
+    }
+
+    /// Lets [`open`](Self::open) resume a session whose agent had more plugins and tool lists of its
+    /// own than this one, which it otherwise refuses.
+    pub fn allow_fewer_guards(self) -> Self {
+        Self { fewer_guards: true, ..self }
     }
 
     /// Makes the agent, with a new session. Its plugins are active before anyone can see it.
@@ -109,7 +117,9 @@ impl AgentBuilder {
         self.build(reservation, id, stored).await
     }
 
-    fn share(self, open: Agent) -> Result<Agent, SetupError> {
+    fn share(mut self, open: Agent) -> Result<Agent, SetupError> {
+        // The open agent has its guards.
+        self.fewer_guards = true;
         self.check_header(open.header())?;
         let model = self.setup.model.as_deref().map(str::parse).transpose()?;
         if self.setup.is_custom() || model.is_some_and(|model| open.0.live.settings.model != model)
@@ -131,6 +141,14 @@ impl AgentBuilder {
             }
         } else if self.params.as_ref().is_some_and(|params| params.as_ref() != Ok(&stored.params)) {
             "it has other parameters; leave them out to use the stored ones".to_owned()
+        } else if self.fewer_guards {
+            return Ok(());
+        } else if stored.guards > self.setup.guards() {
+            let (had, has) = (stored.guards, self.setup.guards());
+            format!(
+                "its agent had {had} plugins and tool lists of its own, and this one has {has}; \
+                     supply them again, or say `.allow_fewer_guards()`"
+            )
         } else if stored.ad_hoc && !self.setup.is_custom() {
             "its agent had a setup of its own, which may hold guards; supply that again".to_owned()
         } else {
@@ -147,6 +165,7 @@ impl AgentBuilder {
         header.preset.clone_from(&self.preset);
         let chosen = self.setup.model.as_deref().filter(|_| self.preset.is_some());
         header.model = chosen.map(str::parse).transpose()?;
+        header.guards = self.setup.guards();
         header.ad_hoc = self.preset.is_some() && self.setup.is_custom();
         Ok(header)
     }

@@ -11,7 +11,7 @@ use cordis::Registered;
 use dsh_session::event::{CancelCause, EndReason, Queue, Removal, TurnStart};
 use dsh_session::{ErrorCode, Failure, Log, LogError, LogEvent, MessageId, Transaction};
 
-use super::live::{ActiveTurn, Live, waiting_ids};
+use super::live::{ActiveTurn, Live, next_step_input};
 use super::{Agent, AgentFailed, LocalAgent, Status, StatusChanged};
 use crate::tool::batch;
 use crate::turn::{Loop, Turn, TurnState, plugin_failure, remove_claimed};
@@ -132,11 +132,12 @@ impl Driver {
         let next = inbox
             .waiting(Queue::NextTurn)
             .find(|queued| !self.retried.contains(&queued.message.id));
-        let mut ids = waiting_ids(log, Queue::NextStep);
-        ids.extend(next.map(|queued| queued.message.id.clone()));
         // Only the prompt's own values count, so that other input can't lend it an identity.
         let prompt =
             next.or_else(|| inbox.waiting(Queue::NextStep).find(|queued| queued.wakes)).cloned();
+        let values = prompt.as_ref().map(|prompt| prompt.values.clone()).unwrap_or_default();
+        let ids = next_step_input(log, &values).chain(next.map(|queued| &queued.message.id));
+        let ids = ids.cloned().collect();
         self.retried.retain(|id| inbox.get(id).is_some());
         self.retried.extend(prompt.iter().map(|prompt| prompt.message.id.clone()));
 
@@ -144,8 +145,7 @@ impl Driver {
         let (loop_name, loop_version) =
             body.map(|body| (body.name.to_string(), body.version)).unwrap_or_default();
         log.append(LogEvent::TurnStart(TurnStart { turn: number, loop_name, loop_version }))?;
-        let (prompt, values) = prompt.map(|prompt| (prompt.message, prompt.values)).unzip();
-        let state = self.state(values.unwrap_or_default());
+        let (prompt, state) = (prompt.map(|prompt| prompt.message), self.state(values));
         let (token, claimed, discarded) = (state.token.clone(), Vec::new(), Vec::new());
         let mut control = live.control.lock();
         control
@@ -157,10 +157,15 @@ impl Driver {
 
     /// Closes whatever is open, and returns the reason that was logged.
     fn end(&self, log: &mut Transaction<'_>, mut reason: EndReason) -> Result<EndReason, LogError> {
-        let Some(turn) = self.agent.live().control.lock().turn.take() else { return Ok(reason) };
+        let Some(mut turn) = self.agent.live().control.lock().turn.take() else {
+            return Ok(reason);
+        };
         let disposed = self.agent.live().closing.is_cancelled().then_some(CancelCause::Disposed);
         if let Some(cause) = turn.cause.or(disposed) {
             reason = EndReason::Cancelled { cause };
+            // A prompt whose run is told of a disposal must not run after all when it is reopened.
+            let told = log.inbox().claimed().filter(|queued| queued.wakes && turn.cause.is_none());
+            turn.discarded.extend(told.map(|queued| queued.message.id.clone()));
             remove_claimed(log, Removal::Cancelled(cause), |id| turn.discarded.contains(id))?;
         } else if reason == EndReason::Completed {
             // A loop that opened no step has dealt with its prompt in some way of its own.

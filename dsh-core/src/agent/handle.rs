@@ -4,13 +4,13 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use cordis::{Context, KernelError};
-use dsh_session::event::{CancelCause, InboxRemoved, InboxReplaced, Queue, Removal};
+use dsh_session::event::{CancelCause, InboxRemoved, InboxReplaced, PromptValues, Queue, Removal};
 use dsh_session::{
     ErrorCode, Failure, History, Log, LogEvent, Message, MessageId, Queued, RequestHeader, Session,
     SessionHeader, SessionId, Settings,
 };
 
-use super::live::{Live, Services, check_ready, waiting_ids};
+use super::live::{Live, Services, check_ready, next_step_input};
 use super::{Limits, Prompt, Run, Status};
 use crate::turn::{Side, cancelled};
 
@@ -73,6 +73,9 @@ impl Agent {
     }
 
     /// Gives `prompt` a turn of its own, after any that are waiting. See [`Run`].
+    ///
+    /// The agent's own tools and listeners must not await it, since their turn would have to end
+    /// first. They can use [`follow_up`](Self::follow_up), or a [side request](LocalAgent::side).
     pub fn run(&self, prompt: impl Into<Prompt>) -> Run {
         Run::new(self.clone(), prompt.into())
     }
@@ -92,7 +95,8 @@ impl Agent {
         self.send(prompt.into(), Queue::NextTurn, true).await
     }
 
-    /// Adds input to the turn under way, at its next step, or starts a turn.
+    /// Adds input to the turn under way, at its next step, or starts a turn. If it has
+    /// [values](Prompt::with) that differ from that turn's, it waits for a turn of its own.
     ///
     /// # Errors
     /// Those of [`follow_up`](Self::follow_up).
@@ -100,7 +104,8 @@ impl Agent {
         self.send(prompt.into(), Queue::NextStep, true).await
     }
 
-    /// Adds input to the next step, whenever that comes.
+    /// Adds input to the next step, whenever that comes. If it has [values](Prompt::with), that
+    /// is the next step of a turn with the same ones.
     ///
     /// # Errors
     /// Those of [`follow_up`](Self::follow_up).
@@ -224,7 +229,8 @@ impl Agent {
     }
 
     /// Cancels the turn under way, stores and closes the session, and undoes the agent's scope, for
-    /// every handle. Waiting input stays in the log. It starts at once, and may be repeated.
+    /// every handle. Waiting input stays in the inbox, and its runs end as
+    /// [`Waiting`](dsh_session::event::EndReason::Waiting). It starts at once, and may be repeated.
     ///
     /// # Errors
     /// If the session could not be stored.
@@ -300,13 +306,20 @@ impl LocalAgent {
         check_ready(&self.live().plugins).await
     }
 
+    /// Like `check_plugins`, with the global policies too.
+    pub(crate) async fn check_policies(&self) -> Result<(), KernelError> {
+        let global = self.services().policies.lock().clone();
+        check_ready(&global).await?;
+        self.check_plugins().await
+    }
+
     /// Claims the input for the next step, and returns all that is claimed and has not entered.
-    pub(crate) fn claim_for_step(&self) -> Result<Vec<Message>, Failure> {
+    pub(crate) fn claim_for_step(&self, values: &PromptValues) -> Result<Vec<Message>, Failure> {
         self.session().transact(|log| {
             let mut control = self.live().control.lock();
             let turn =
                 control.turn.as_mut().filter(|turn| turn.cause.is_none()).ok_or_else(cancelled)?;
-            turn.claim(log, waiting_ids(log, Queue::NextStep))?;
+            turn.claim(log, next_step_input(log, values).cloned().collect())?;
             Ok(log.inbox().claimed().map(|queued| Message::clone(&queued.message)).collect())
         })
     }

@@ -6,9 +6,11 @@ use std::any::Any;
 use std::sync::{Arc, OnceLock};
 
 use cordis::{CancelToken, Context, Effect, Fiber, KernelError, Scope};
-use dsh_session::event::{CancelCause, InboxAdded, InboxClaimed, InboxRemoved, Queue, Removal};
+use dsh_session::event::{
+    CancelCause, InboxAdded, InboxClaimed, InboxRemoved, PromptValues, Queue, Removal,
+};
 use dsh_session::{
-    ErrorCode, Failure, LogError, LogEvent, MessageId, Queued, Session, Sessions, Settings,
+    ErrorCode, Failure, Log, LogError, LogEvent, MessageId, Queued, Session, Sessions, Settings,
     Transaction,
 };
 use event_listener::Event;
@@ -29,6 +31,8 @@ pub(crate) struct Services {
     pub(crate) tools: Arc<Tools>,
     pub(crate) system_prompt: Arc<SystemPrompt>,
     pub(crate) loops: Arc<Loops>,
+    /// Global plugins without which no tool may run.
+    pub(crate) policies: Mutex<Arc<[Fiber]>>,
 }
 
 pub(super) struct Live {
@@ -75,8 +79,14 @@ impl ActiveTurn {
     }
 }
 
-pub(super) fn waiting_ids(log: &Transaction<'_>, queue: Queue) -> Vec<MessageId> {
-    log.inbox().waiting(queue).map(|queued| queued.message.id.clone()).collect()
+/// The input that may enter the next step of a turn with `values`. Input that came with other values
+/// waits for a turn of its own, so that it never runs under someone else's identity.
+pub(crate) fn next_step_input<'a>(
+    log: &'a Log,
+    values: &PromptValues,
+) -> impl Iterator<Item = &'a MessageId> {
+    let fits = move |queued: &&Queued| queued.values.is_empty() || *queued.values == *values;
+    log.inbox().waiting(Queue::NextStep).filter(fits).map(|queued| &queued.message.id)
 }
 
 /// Waits out any reload of `plugins`, and checks that all are active. One that has disposed itself

@@ -15,6 +15,7 @@ mod setup;
 pub use builder::AgentBuilder;
 pub use events::{AgentCreated, AgentDisposed, AgentFailed, Status, StatusChanged};
 pub use handle::{Agent, Cancel, LocalAgent};
+pub(crate) use live::next_step_input;
 pub use outcome::{Outcome, RunEvent};
 pub use preset::Preset;
 pub(crate) use prompt::read_value;

@@ -20,7 +20,7 @@ pub struct Outcome {
     pub reason: EndReason,
     /// The turn's last reply, if it had one.
     pub reply: Option<Arc<Message>>,
-    /// The tokens of all its replies, those to side requests too.
+    /// The tokens of all its replies, those to side requests and failed attempts too.
     pub usage: Usage,
     /// How many steps it had.
     pub steps: u32,
@@ -149,6 +149,7 @@ impl Tracker {
         match event {
             LogEvent::StepStart(_) => outcome.steps += 1,
             LogEvent::SideReply(reply) => outcome.usage += reply.usage,
+            LogEvent::RequestError(failed) => outcome.usage += failed.usage,
             LogEvent::AssistantMessage(reply) => {
                 outcome.reply = Some(reply.message.clone());
                 // A committed side reply was counted when it arrived.

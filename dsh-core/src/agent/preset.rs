@@ -1,4 +1,6 @@
-use cordis::{BoxPlugin, Context, Fiber, Inject, IntoPlugin, Plugin, Result, Scope};
+use cordis::{
+    BoxPlugin, Context, EffectInfo, EffectKind, Fiber, Inject, IntoPlugin, Plugin, Result, Scope,
+};
 
 use super::Agents;
 use super::setup::{Setup, setup_methods};
@@ -29,6 +31,8 @@ pub struct Preset {
     pub(super) each_agent: Vec<BoxPlugin>,
 }
 
+const LABEL: &str = "preset";
+
 /// A preset that is mounted.
 pub(super) struct Mounted {
     pub(super) preset: Preset,
@@ -51,6 +55,10 @@ impl Preset {
     }
 
     setup_methods!();
+
+    pub(crate) fn is_registered_by(effect: &EffectInfo) -> bool {
+        effect.kind == EffectKind::Entry && effect.label == LABEL
+    }
 }
 
 impl Plugin for Preset {
@@ -60,11 +68,10 @@ impl Plugin for Preset {
         let mut new = self.setup.open_scope(&ctx, format!("preset {}", self.name))?;
         self.setup.fill(&mut new, agents.services())?;
         let (scope, plugins) = (new.scope.clone(), new.plugins.clone());
-        agents.presets().insert(
-            &ctx,
-            &self.name,
-            Mounted { preset: self.clone(), scope, plugins },
-        )?;
+        agents
+            .presets()
+            .insert(&ctx, &self.name, Mounted { preset: self.clone(), scope, plugins })?
+            .label(LABEL);
         new.kept = true;
         Ok(())
     }

@@ -2,7 +2,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use cordis::{Context, Inject, Registered, Registry, Result};
+use cordis::{Context, Fiber, FiberState, Inject, Registered, Registry, Result};
 use dsh_session::{Failure, SessionId, Sessions};
 use event_listener::Event;
 use parking_lot::Mutex;
@@ -52,7 +52,14 @@ pub async fn agents(
 ) -> Result<()> {
     ctx.provide(Arc::new(Agents(Arc::new(Shared {
         ctx: ctx.clone(),
-        services: Arc::new(Services { sessions, models, tools, system_prompt, loops }),
+        services: Arc::new(Services {
+            sessions,
+            models,
+            tools,
+            system_prompt,
+            loops,
+            policies: Mutex::default(),
+        }),
         presets: Registry::new("preset"),
         table: Mutex::default(),
         changed: Event::new(),
@@ -113,6 +120,16 @@ impl Agents {
             why: "it has no preset; make its agent as before, ending in `.open(id)`".into(),
         })?;
         Ok(header.owner.clone().into_iter().fold(self.preset(preset), AgentBuilder::owner))
+    }
+
+    /// Denies every tool call while the plugin of `fiber` is pending or failed, until it is disposed.
+    ///
+    /// [`Harness`](crate::Harness) does this for each plugin that it starts with which listens to
+    /// the tool pipeline or narrows the tools.
+    pub fn require(&self, fiber: Fiber) {
+        let mut policies = self.0.services.policies.lock();
+        let live = policies.iter().filter(|policy| policy.state() != FiberState::Disposed);
+        *policies = live.cloned().chain([fiber]).collect();
     }
 
     /// The open agent with this id, whoever owns it.

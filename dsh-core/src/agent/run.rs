@@ -1,5 +1,6 @@
 use std::fmt;
 use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 
 use cordis::BoxFuture;
@@ -12,9 +13,12 @@ use super::{Agent, Cancel, Outcome, Prompt, PromptValue, RunEvent};
 
 /// One prompt's own handle: await it for the [`Outcome`], stream it for [`RunEvent`]s, or cancel it.
 ///
-/// The prompt is sent when the run is first polled, [started](Self::start) or dropped. Dropping it
-/// only detaches: the turn goes on, and [`Agent::attach`] follows it again. A run that is read slowly,
-/// or not at all, holds nothing up and misses nothing.
+/// The prompt is sent when the run is first polled or [started](Self::start). From then on, or once
+/// you have taken its [id](Self::id), dropping it only detaches: the turn goes on, and
+/// [`Agent::attach`] follows it again. Before that, dropping it sends nothing, so an early return in
+/// `run(…).with(caller()?)` can't send a prompt without its values.
+///
+/// A run that is read slowly, or not at all, holds nothing up and misses nothing.
 ///
 /// Awaiting it gives an error if the turn failed. Any other end, such as a cancel or a limit, is an
 /// outcome with that [reason](Outcome::reason).
@@ -33,11 +37,13 @@ use super::{Agent, Cancel, Outcome, Prompt, PromptValue, RunEvent};
 /// assert_eq!(run.await?.text(), "Once upon a time");
 /// # Ok(()) }
 /// ```
-#[must_use = "await or stream a run to learn its outcome; `drop` it to only send the prompt"]
+#[must_use = "a prompt is not sent until its run is awaited, streamed or started"]
 pub struct Run {
     agent: Agent,
     tracker: Tracker,
     stage: Stage,
+    /// The caller has the means to attach, and so counts on the prompt being sent.
+    id_known: AtomicBool,
 }
 
 enum Stage {
@@ -57,6 +63,7 @@ impl Run {
             agent,
             tracker: Tracker::new(prompt.message.id.clone()),
             stage: Stage::Unsent(prompt),
+            id_known: false.into(),
         }
     }
 
@@ -74,11 +81,12 @@ impl Run {
         };
         // After a restart nothing is running that would give a waiting prompt its outcome.
         agent.wake();
-        Self { agent, tracker, stage }
+        Self { agent, tracker, stage, id_known: true.into() }
     }
 
-    /// The prompt's id.
+    /// The prompt's id, for [`Agent::attach`].
     pub fn id(&self) -> &MessageId {
+        self.id_known.store(true, Relaxed);
         self.tracker.prompt()
     }
 
@@ -116,7 +124,7 @@ impl Run {
     pub fn cancel(&mut self) {
         self.send(false);
         // This fails only once the agent is disposed, which has ended the run.
-        self.agent.0.live.cancel(Cancel::by(CancelCause::User), Some(self.id())).ok();
+        self.agent.0.live.cancel(Cancel::by(CancelCause::User), Some(self.tracker.prompt())).ok();
     }
 
     /// The next event, or `None` after [`RunEvent::Finished`]. Dropping the future loses nothing.
@@ -152,8 +160,8 @@ impl Run {
                         follower.skip_deltas();
                     }
                     let Some(update) = ready!(follower.poll_next_unpin(cx)) else {
-                        let reason = EndReason::Cancelled { cause: CancelCause::Disposed };
-                        self.stage = Stage::Finished(self.tracker.outcome(reason), false);
+                        self.stage =
+                            Stage::Finished(self.tracker.outcome(EndReason::Waiting), false);
                         continue;
                     };
                     let len =
@@ -220,12 +228,17 @@ impl Future for Run {
 
 impl Drop for Run {
     fn drop(&mut self) {
-        self.send(true);
+        if *self.id_known.get_mut() {
+            self.send(true);
+        }
     }
 }
 
 impl fmt::Debug for Run {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Run").field("agent", self.agent.id()).field("prompt", self.id()).finish()
+        f.debug_struct("Run")
+            .field("agent", self.agent.id())
+            .field("prompt", self.tracker.prompt())
+            .finish()
     }
 }

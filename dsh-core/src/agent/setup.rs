@@ -42,6 +42,7 @@ pub(super) struct Setup {
     pub(super) derive: Vec<Derive>,
     pub(super) register: Vec<Register>,
     pub(super) plugins: Vec<BoxPlugin>,
+    pub(super) tool_lists: usize,
 }
 
 impl fmt::Debug for Setup {
@@ -75,8 +76,13 @@ impl Drop for NewScope {
 impl Setup {
     /// Whether it holds anything besides a model.
     pub(super) fn is_custom(&self) -> bool {
-        let Self { model: _, settings, limits, derive, register, plugins } = self;
+        let Self { settings, limits, derive, register, plugins, .. } = self;
         settings.len() + limits.len() + derive.len() + register.len() + plugins.len() > 0
+    }
+
+    /// How many of its parts could be keeping a tool from running.
+    pub(super) fn guards(&self) -> usize {
+        self.plugins.len() + self.tool_lists
     }
 
     pub(super) fn open_scope(
@@ -128,13 +134,15 @@ macro_rules! setup_methods {
         }
 
         /// Of the tools that it inherits, keeps only these.
-        pub fn allow_tools(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
+        pub fn allow_tools(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
+            self.setup.tool_lists += 1;
             let names: Vec<String> = names.into_iter().map(Into::into).collect();
             self.register(move |ctx, core| Ok(core.tools.allow(ctx, &names)))
         }
 
         /// Of the tools that it inherits, hides these.
-        pub fn deny_tools(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
+        pub fn deny_tools(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
+            self.setup.tool_lists += 1;
             let names: Vec<String> = names.into_iter().map(Into::into).collect();
             self.register(move |ctx, core| Ok(core.tools.deny(ctx, &names)))
         }

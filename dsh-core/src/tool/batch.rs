@@ -15,7 +15,7 @@ use futures_util::{FutureExt, StreamExt};
 use serde_json::Value;
 
 use super::signature::invalid_arguments;
-use super::{Call, Tool, ToolOutput, pipeline};
+use super::{Call, PostExecute, Tool, ToolOutput, pipeline};
 use crate::turn::TurnState;
 
 /// Runs the open calls of the log. With nothing `offered`, it only settles what a dead process left:
@@ -227,6 +227,14 @@ impl Batch<'_> {
     fn save_outcome(&mut self, index: usize, mut output: ToolOutput) {
         let (started, session) = (&mut self.started[index], self.turn.agent.session());
         started.unsaved = false;
+        if started.call.agent().context().has_listeners::<PostExecute>() {
+            // Such a listener may be there to redact, so nothing that it hasn't seen is stored.
+            let ended = if output.error.is_some() { "failed" } else { "succeeded" };
+            let text = format!(
+                "The tool ran and {ended}, but its output was lost when the turn was interrupted."
+            );
+            output = ToolOutput { error: output.error, ..ToolOutput::new(text) };
+        }
         output.bound(started.max_output);
         // If either fails, so will the result or the next flush, which report it.
         session.append(LogEvent::ToolOutcome(output.into_outcome(started.call.id().clone()))).ok();

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::signature::{check_names, generator, read_argument};
+use super::signature::{generator, read_argument};
 use super::{Call, FromCall, IntoToolOutput, ToolOutput};
 
 type Body = dyn Fn(Call) -> BoxFuture<'static, Result<ToolOutput>> + Send + Sync;
@@ -74,17 +74,13 @@ impl Tool {
         parameters.remove("description");
         // Only a plain struct has a closed list of arguments; a map or a flattened enum takes more.
         let open = ["additionalProperties", "patternProperties", "oneOf", "anyOf", "allOf"];
-        let closed = open.iter().all(|keyword| parameters.get(*keyword).is_none());
-        let known = parameters.get("properties").and_then(Value::as_object).filter(|_| closed);
-        let known: Option<Vec<_>> = known.map(|properties| properties.keys().cloned().collect());
-        if known.is_some() {
+        if parameters.get("properties").is_some()
+            && open.iter().all(|key| parameters.get(*key).is_none())
+        {
             parameters.insert("additionalProperties".into(), false.into());
         }
         Self::from_parts(name.into(), description.into(), parameters.to_value(), move |call| {
-            let started = known
-                .as_ref()
-                .map_or(Ok(()), |known| check_names(&call, known))
-                .and_then(|()| read_argument("", call.arguments()))
+            let started = read_argument("", call.arguments())
                 .map_err(Into::into)
                 .and_then(|arguments| body.clone().start(arguments, &call));
             async { started?.await }
@@ -115,7 +111,8 @@ impl Tool {
             if !problems.is_empty() {
                 return Err(super::signature::invalid_arguments(problems.join("; ")).into());
             }
-            body.clone().start(read_argument("", call.arguments())?, call)
+            // The schema has said what is allowed, and the body may want only a part of it.
+            body.clone().start(super::signature::read_leniently("", call.arguments())?, call)
         };
         let run = move |call| {
             let started = start(&call);
@@ -139,7 +136,7 @@ impl Tool {
             parallel: None,
             read_only: false,
             timeout: None,
-            max_output: 1 << 20,
+            max_output: 50_000,
             flaw: None,
         }
     }
@@ -171,7 +168,9 @@ impl Tool {
     }
 
     /// Cuts the middle out of a result with more than `bytes` of text, and says so in its place.
-    /// That notice counts towards `bytes`, and stays even if it alone is longer. The default is 1 MiB.
+    /// That notice counts towards `bytes`, and stays even if it alone is longer. The default is
+    /// 50,000, since a result stays in the history, and one that is too long for the model ends the
+    /// session.
     pub fn max_output(self, bytes: usize) -> Self {
         Self { max_output: bytes, ..self }
     }
@@ -230,6 +229,7 @@ impl<F: FnOnce() -> Tool> IntoTool for F {
     message = "`{Self}` is not a tool's body",
     note = "write `move |args: Args| async move {{ Ok(value) }}`, naming each parameter's type",
     note = "further parameters are `Call`, `LocalAgent`, `CancelToken`, `Inject<S>`, `State<T>` or `With<T>`",
+    note = "the result is a `dsh_core::Result`; `?` converts other errors, `anyhow`'s too",
     note = "it may capture only `Clone + Send + Sync` values"
 )]
 pub trait ToolFn<A, M>: Clone + Send + Sync + 'static {

@@ -35,7 +35,7 @@ pub(crate) mod signature;
 
 use std::sync::Arc;
 
-use cordis::{Context, Effect, Registry, Result};
+use cordis::{Context, Effect, EffectKind, Event, Fiber, Registry, Result};
 use dsh_session::ToolSchema;
 
 pub use call::{Call, FromCall, State, With};
@@ -44,6 +44,8 @@ pub use events::{Execute, Finished, Guard, PostExecute, PreExecute, Verdict};
 pub use output::{IntoToolOutput, ToolOutput};
 
 use crate::SetupError;
+
+const LIST_LABEL: &str = "tool list";
 
 /// The registry of tools. An agent sees its own, then its preset's, then the global ones.
 #[cordis::service(name = "tools")]
@@ -59,6 +61,26 @@ pub struct Tools {
 pub async fn tools(ctx: Context) -> Result<()> {
     ctx.provide(Arc::new(Tools { registry: Registry::new("tool") }))?;
     Ok(())
+}
+
+/// Whether a plugin, or one that it mounted, has a say in which calls run or what they return. A
+/// preset doesn't count: its agents go with it.
+pub(crate) fn is_policy(fiber: &Fiber) -> bool {
+    let stages = [PreExecute::NAME, Guard::NAME, Execute::NAME, PostExecute::NAME];
+    let mut effects = vec![fiber.effects()];
+    while let Some(siblings) = effects.pop() {
+        if siblings.iter().any(crate::Preset::is_registered_by) {
+            continue;
+        }
+        for effect in siblings {
+            let listens = matches!(effect.kind, EffectKind::Listener { event, .. } if stages.contains(&event));
+            if listens || effect.label == LIST_LABEL {
+                return true;
+            }
+            effects.extend(effect.child.iter().map(Fiber::effects).chain([effect.adopted]));
+        }
+    }
+    false
 }
 
 impl Tools {
@@ -79,13 +101,13 @@ impl Tools {
     /// several lists intersect.
     #[track_caller]
     pub fn allow(&self, ctx: &Context, names: impl IntoIterator<Item: Into<String>>) -> Effect {
-        self.registry.allow(ctx, names)
+        self.registry.allow(ctx, names).label(LIST_LABEL)
     }
 
     /// Like [`allow`](Self::allow), but hides `names` and leaves the rest.
     #[track_caller]
     pub fn deny(&self, ctx: &Context, names: impl IntoIterator<Item: Into<String>>) -> Effect {
-        self.registry.deny(ctx, names)
+        self.registry.deny(ctx, names).label(LIST_LABEL)
     }
 
     /// The tools that the scope of `ctx` sees, by name.

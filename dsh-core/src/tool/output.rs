@@ -87,11 +87,13 @@ impl ToolOutput {
     }
 
     pub(super) fn into_outcome(self, call: CallId) -> ToolOutcome {
-        ToolOutcome { call, content: self.content, error: self.error, meta: self.meta }
+        let Self { content, error, meta, concludes, context } = self;
+        ToolOutcome { call, content, error, meta, concludes, context }
     }
 
-    pub(super) fn from_outcome(ToolOutcome { content, error, meta, .. }: ToolOutcome) -> Self {
-        Self { content, error, meta, concludes: false, context: Vec::new() }
+    pub(super) fn from_outcome(outcome: ToolOutcome) -> Self {
+        let ToolOutcome { content, error, meta, concludes, context, .. } = outcome;
+        Self { content, error, meta, concludes, context }
     }
 }
 

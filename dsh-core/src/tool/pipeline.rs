@@ -22,10 +22,8 @@ pub(super) fn not_dispatched() -> ToolOutput {
 /// Asks the policies and the guards. An error is the output of a call that may not run.
 pub(super) async fn authorise(call: &Call) -> Result<(), ToolOutput> {
     let (agent, ctx) = (call.agent(), call.agent().context());
-    agent
-        .check_plugins()
-        .await
-        .map_err(|error| denied(format_args!("a policy is down: {error}")))?;
+    let down = |error| denied(format_args!("a policy is down: {error}"));
+    agent.check_policies().await.map_err(down)?;
     let verdicts = ctx.parallel(PreExecute(call.clone())).await;
     let verdicts = verdicts.map_err(|error| denied(format_args!("a policy failed: {error}")))?;
     let mut asked = None;
@@ -41,6 +39,8 @@ pub(super) async fn authorise(call: &Call) -> Result<(), ToolOutput> {
             "it needs approval, and there is no one to ask ({reason})"
         )));
     }
+    // One that began to unload just now was not asked.
+    agent.check_policies().await.map_err(down)?;
     match ctx.bail(&Guard(call.clone())) {
         Ok(None) => Ok(()),
         Ok(Some(reason)) => Err(denied(reason)),
@@ -140,9 +140,8 @@ pub(super) async fn post_execute(call: Call, output: ToolOutput) -> ToolOutput {
 /// Adds the result to the history, and its context to the inbox.
 pub(super) fn commit(call: Call, mut output: ToolOutput) -> Result<ToolReturned, Failure> {
     let session = call.agent().session();
-    let (context, concludes) = (std::mem::take(&mut output.context), output.concludes);
-    let mut result = ToolReturned::from(output.into_outcome(call.id().clone()));
-    result.concludes = concludes;
+    let context = std::mem::take(&mut output.context);
+    let result = ToolReturned::from(output.into_outcome(call.id().clone()));
     let record = session.transact(|log| {
         let added = context.into_iter().try_for_each(|message| {
             let (message, values) = (Arc::new(message), Arc::default());

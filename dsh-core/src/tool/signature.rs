@@ -2,13 +2,12 @@
 
 #![allow(missing_docs, reason = "only the macro names these items")]
 
-use std::fmt::Debug;
-
 use cordis::{Error, Result};
 use dsh_session::{ErrorCode, Failure};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value, json};
 
 use super::{Call, FromCall, IntoToolOutput, Tool, ToolOutput};
@@ -26,8 +25,24 @@ pub(super) fn invalid_arguments(problem: impl std::fmt::Display) -> Failure {
     Failure::new(ErrorCode::InvalidArgs, message)
 }
 
-/// Reads the argument `name`, or all of them if that is empty.
+/// Reads the argument `name`, or all of them if that is empty. A field that `T` doesn't know is an
+/// error: were a misspelt optional one ignored, the tool would do something else.
 pub(super) fn read_argument<T: DeserializeOwned>(name: &str, value: &Value) -> Result<T, Failure> {
+    let mut unknown = None;
+    let mut note = |path: serde_ignored::Path<'_>| _ = unknown.get_or_insert(path.to_string());
+    let read = read_leniently(name, serde_ignored::Deserializer::new(value, &mut note))?;
+    unknown.map_or(Ok(read), |path| {
+        // `?` is how a path shows an `Option` or a newtype.
+        let path: Vec<_> = path.split('.').filter(|part| *part != "?").collect();
+        let dot = if name.is_empty() { "" } else { "." };
+        Err(invalid_arguments(format_args!("there is no argument `{name}{dot}{}`", path.join("."))))
+    })
+}
+
+pub(super) fn read_leniently<'de, T: Deserialize<'de>>(
+    name: &str,
+    value: impl Deserializer<'de>,
+) -> Result<T, Failure> {
     serde_path_to_error::deserialize(value).map_err(|error| {
         let inner = error.path().iter().next().map(|_| error.path().to_string());
         let dot = if name.is_empty() || inner.as_ref().is_none_or(|path| path.starts_with('[')) {
@@ -157,18 +172,11 @@ impl<'a> Arguments<'a> {
     }
 
     pub fn finish(self) -> Result<()> {
-        Ok(check_names(self.call, &self.known)?)
-    }
-}
-
-/// A misspelt optional argument would otherwise be ignored, and the tool do something else.
-pub(super) fn check_names(call: &Call, known: &[impl AsRef<str> + Debug]) -> Result<(), Failure> {
-    let mut given = call.arguments().as_object().into_iter().flat_map(Map::keys);
-    match given.find(|name| known.iter().all(|known| known.as_ref() != *name)) {
-        Some(name) => {
-            Err(invalid_arguments(format_args!("there is no argument `{name}`, only {known:?}")))
-        }
-        None => Ok(()),
+        let mut given = self.call.arguments().as_object().into_iter().flat_map(Map::keys);
+        given.find(|name| !self.known.contains(&name.as_str())).map_or(Ok(()), |name| {
+            let problem = format!("there is no argument `{name}`, only {:?}", self.known);
+            Err(invalid_arguments(problem).into())
+        })
     }
 }
 

@@ -11,7 +11,8 @@ const LOOP: &str = "loop";
 /// An async function of `&mut Turn`. It names the future's type, which may borrow the turn.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a loop",
-    note = "a loop is `async fn(turn: &mut Turn) -> Result<()>`, or `async move |turn: &mut Turn| {{ … }}`"
+    note = "a loop is `async fn(turn: &mut Turn) -> Result<()>`, or `async move |turn: &mut Turn| {{ … }}`",
+    note = "that `Result` is `dsh_core::Result`; `?` converts other errors, `anyhow`'s too"
 )]
 pub trait LoopFn<'a>: FnOnce(&'a mut Turn) -> <Self as LoopFn<'a>>::Future {
     /// The future that it returns.
@@ -65,7 +66,8 @@ impl fmt::Debug for Loop {
 /// A [`Loop`], or a function that becomes one under its own name.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a loop",
-    note = "a loop is `async fn(turn: &mut Turn) -> Result<()>`, or `async move |turn: &mut Turn| {{ … }}`"
+    note = "a loop is `async fn(turn: &mut Turn) -> Result<()>`, or `async move |turn: &mut Turn| {{ … }}`",
+    note = "that `Result` is `dsh_core::Result`; `?` converts other errors, `anyhow`'s too"
 )]
 pub trait IntoLoop {
     /// Makes the loop.

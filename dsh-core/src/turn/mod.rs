@@ -29,7 +29,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use cordis::{CancelToken, KernelError};
-use dsh_session::event::{EndReason, InboxRemoved, PromptValues, Queue, Removal, StepNumber};
+use dsh_session::event::{EndReason, InboxRemoved, PromptValues, Removal, StepNumber};
 use dsh_session::{
     ErrorCode, Failure, History, Log, LogEvent, Message, MessageId, RequestHeader, Settings,
     Transaction,
@@ -39,7 +39,7 @@ pub use loops::{IntoLoop, Loop, LoopFn, Loops, default_loop, loops};
 pub use side::Side;
 pub use step::Step;
 
-use crate::agent::read_value;
+use crate::agent::{next_step_input, read_value};
 use crate::{LocalAgent, PromptValue};
 
 /// How many steps may run before other tasks get the thread, when nothing in them had to wait.
@@ -216,7 +216,7 @@ impl Turn {
         if self.ending.is_some() || !self.has_cause().await? {
             return Ok(None);
         }
-        let mut messages = self.agent().claim_for_step()?;
+        let mut messages = self.agent().claim_for_step(&self.state.values)?;
         let limits = self.agent().limits();
         if self.position.step >= limits.steps {
             return Ok(self.end(EndReason::Limit { limit: "steps".into() }));
@@ -283,7 +283,7 @@ impl Turn {
     async fn has_cause(&mut self) -> Result<bool, Failure> {
         let session = self.state.agent.session();
         let input_waits =
-            || session.read(|log| log.inbox().waiting(Queue::NextStep).next().is_some());
+            || session.read(|log| next_step_input(log, &self.state.values).next().is_some());
         if self.position.step == 0 || self.unanswered || !self.input.is_empty() {
             return Ok(true);
         }

@@ -131,7 +131,7 @@ async fn disposal_ends_the_turn_stores_the_log_and_keeps_waiting_input() -> Resu
     let (running, queued) = (under_way(&agent, "hang").await?, under_way(&agent, "next").await?);
     let id = queued.id().clone();
     agent.dispose().await?;
-    assert_eq!([running.await?.reason, queued.await?.reason], [BY_DISPOSAL, BY_DISPOSAL]);
+    assert_eq!([running.await?.reason, queued.await?.reason], [BY_DISPOSAL, EndReason::Waiting]);
     assert_eq!(endings(&harness.read_session(agent.id()).await?), [BY_DISPOSAL]);
     assert_fails(agent.run("late").await, "disposed");
     assert!(harness.agents().get(agent.id()).is_none());

@@ -9,6 +9,7 @@ mod presets;
 mod requests;
 mod resume;
 mod runs;
+mod safety;
 mod side_requests;
 mod store_failures;
 mod stress;

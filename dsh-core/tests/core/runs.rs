@@ -82,7 +82,7 @@ async fn a_value_reaches_only_its_own_turn_and_never_the_model() -> Result<()> {
     agent.run("a").with(Asker("secret".into())).await?;
     agent.inject(Prompt::new("note").with(Asker("secret".into()))).await?;
     agent.run("b").await?;
-    let expected = ["a", "who()", "-> 6", ".", "note", "b", "who()", "-> 0", "."];
+    let expected = ["a", "who()", "-> 6", ".", "b", "who()", "-> 0", "."];
     assert_eq!(transcript(&agent).await?, expected);
     assert!(!serde_json::to_string(&model.requests())?.contains("secret"));
     Ok(())

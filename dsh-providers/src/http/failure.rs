@@ -106,7 +106,8 @@ impl Endpoint {
 
     /// A server's words, fit for a log and a terminal: short, on one line, and with no secret.
     fn quote(&self, text: &str) -> String {
-        let key = self.key.as_ref().map(ExposeSecret::expose_secret);
+        // A shorter key is a placeholder such as `ollama`, and may well be a word of the message.
+        let key = self.key.as_ref().map(ExposeSecret::expose_secret).filter(|key| key.len() >= 8);
         let in_query = self.url.query().into_iter().flat_map(|query| query.split('&'));
         let in_query =
             in_query.filter_map(|pair| Some(pair.split_once('=')?.1).filter(|v| v.len() >= 16));

@@ -58,6 +58,9 @@ pub struct RequestFailed {
     pub request: RequestId,
     /// How it failed.
     pub failure: Failure,
+    /// What it cost, as far as the provider said.
+    #[serde(default, skip_serializing_if = "Usage::is_unknown")]
+    pub usage: Usage,
 }
 
 /// What a delta is a piece of.

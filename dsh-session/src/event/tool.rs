@@ -27,6 +27,12 @@ pub struct ToolOutcome {
     /// Data for display, which is never sent to a model.
     #[serde(default, skip_serializing_if = "Value::is_null")]
     pub meta: Value,
+    /// Whether it asks for no further step.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub concludes: bool,
+    /// Messages for the next step.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub context: Vec<Message>,
 }
 
 /// The data of `tool/result`.
@@ -47,15 +53,16 @@ pub struct ToolReturned {
 }
 
 impl From<ToolOutcome> for ToolReturned {
-    fn from(ToolOutcome { call, content, error, meta }: ToolOutcome) -> Self {
+    fn from(ToolOutcome { call, content, error, meta, concludes, .. }: ToolOutcome) -> Self {
         let result = ToolResult { tool_call_id: call, content, is_error: error.is_some() };
-        Self { message: Arc::new(result.into()), error, meta, concludes: false }
+        Self { message: Arc::new(result.into()), error, meta, concludes }
     }
 }
 
 impl ToolOutcome {
     /// A failed call, with `text` for the model.
     pub fn failed(call: CallId, code: ErrorCode, text: impl Into<String>) -> Self {
-        Self { call, content: vec![text.into().into()], error: Some(code), meta: Value::Null }
+        let (content, context) = (vec![text.into().into()], Vec::new());
+        Self { call, content, error: Some(code), meta: Value::Null, concludes: false, context }
     }
 }

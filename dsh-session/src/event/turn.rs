@@ -59,6 +59,9 @@ pub enum EndReason {
     },
     /// Its process stopped, and a later one closed it.
     Interrupted,
+    /// The agent closed before the prompt's turn began. The prompt is still in the inbox, and runs
+    /// when the session is next opened and woken. No turn is logged with this.
+    Waiting,
     /// It failed.
     Error {
         /// How.

@@ -121,6 +121,7 @@ impl Log {
             LogEvent::ToolProgress(progress) => self.open_call(&progress.call),
             LogEvent::ToolOutcome(outcome) => {
                 self.open_call(&outcome.call)?;
+                outcome.context.iter().try_for_each(check_input)?;
                 check_content(&outcome.content).and_then(|()| check_json(&outcome.meta))
             }
             LogEvent::ToolResult(result) => {

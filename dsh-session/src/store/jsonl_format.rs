@@ -101,7 +101,13 @@ impl<'a, R: BufRead> Reader<'a, R> {
             let text = self.text();
             let value = match (!text.is_empty()).then(|| serde_json::from_slice(text)).transpose() {
                 Ok(value) => value,
-                Err(error) if lacks_newline && !error.is_data() => return Ok(None),
+                // A torn write stops short, or ends in the zeros of blocks that were never written.
+                Err(error) if lacks_newline && (error.is_eof() || text.ends_with(b"\0")) => {
+                    return Ok(None);
+                }
+                Err(_) if text.contains(&b'\r') => {
+                    return Err(self.damaged("its lines end in CR alone, where LF is needed"));
+                }
                 Err(error) => return Err(self.damaged(error)),
             };
             self.end = End { offset: self.end.offset + self.line.len() as u64, lacks_newline };

@@ -111,6 +111,18 @@ async fn damage_in_the_middle_is_located_and_left_as_it_is() {
 }
 
 #[tokio::test]
+async fn records_that_share_a_last_line_are_not_taken_for_a_torn_write() {
+    let disk = Disk::new().await;
+    for (between, why) in [("\r", "its lines end in CR alone"), (" ", "trailing characters")] {
+        let text = lines().join(between);
+        let error = disk.load(&text).await.unwrap_err();
+        assert!(error.to_string().contains(why), "{error}");
+        assert!(matches!(disk.world.create("s").await, Err(StoreError::Damaged { .. })));
+        assert_eq!(fs::read_to_string(&disk.file).unwrap(), text);
+    }
+}
+
+#[tokio::test]
 async fn a_newer_format_is_refused_as_such() {
     let disk = Disk::new().await;
     let error = disk.load("{\"format\":\"dsh-session\",\"version\":2}\n").await.unwrap_err();

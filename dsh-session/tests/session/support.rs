@@ -139,7 +139,14 @@ pub fn calling(ids: &[&str]) -> Message {
 }
 
 pub fn outcome(id: &str) -> ToolOutcome {
-    ToolOutcome { call: id.into(), content: vec!["seen".into()], error: None, meta: Value::Null }
+    ToolOutcome {
+        call: id.into(),
+        content: vec!["seen".into()],
+        error: None,
+        meta: Value::Null,
+        concludes: false,
+        context: Vec::new(),
+    }
 }
 
 pub fn result(id: &str) -> LogEvent {

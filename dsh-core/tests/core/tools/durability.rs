@@ -47,14 +47,15 @@ async fn what_has_finished_is_durable_while_a_sibling_still_runs() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_outcome_is_durable_while_a_policy_reviews_it() {
+async fn that_a_tool_ran_is_durable_while_a_policy_reviews_its_output() {
+    let ran = "The tool ran and succeeded, but its output was lost when the turn was interrupted.";
     let rig = Rig::new(call("t", ""), |agent| agent.tool(constant("t", "raw"))).await;
     rig.context().on(|_: PostExecute, _: Next<PostExecute>| async {
         sleep(ms(10)).await;
         Ok(ToolOutput::new("reviewed"))
     });
     rig.run().await;
-    assert_eq!(stored_tool_events(&rig).await, ["outcome raw", "result reviewed"]);
+    assert_eq!(stored_tool_events(&rig).await, [&format!("outcome {ran}"), "result reviewed"]);
 }
 
 /// Fails the first write that holds a dispatch.

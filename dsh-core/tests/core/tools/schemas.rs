@@ -186,12 +186,32 @@ async fn a_closure_shares_its_state_between_calls() {
 #[tokio::test]
 async fn a_closure_refuses_a_misspelt_argument_unless_it_takes_a_map() {
     let plain = Tool::new("t", "", |_: NoArgs| async { Ok("ran") });
-    let refused = invalid("there is no argument `dry_run`, only []");
+    let refused = invalid("there is no argument `dry_run`");
     assert_eq!(run_tool(plain, call("t", r#"{"dry_run":true}"#)).await, [refused]);
     let map = |given: std::collections::BTreeMap<String, bool>| async move { Ok(given.len()) };
     assert_eq!(
         run_tool(Tool::new("t", "", map), call("t", r#"{"dry_run":true}"#)).await,
         [ok("1")]
+    );
+}
+
+#[tokio::test]
+async fn a_misspelt_field_is_refused_at_any_depth_and_an_alias_is_not() {
+    #[derive(serde::Deserialize, JsonSchema)]
+    struct Order {
+        #[serde(alias = "trial")]
+        dry_run: Option<bool>,
+    }
+    /// Orders.
+    #[tool]
+    async fn place(order: Option<Order>) -> Option<bool> {
+        order?.dry_run
+    }
+    let calls =
+        call("place", r#"{"order":{"dryRun":true}}"#).call("place", r#"{"order":{"trial":true}}"#);
+    assert_eq!(
+        run_tool(place(), calls).await,
+        [invalid("there is no argument `order.dryRun`"), ok("true")]
     );
 }
 
