@@ -4,6 +4,7 @@ use std::io::{self, BufRead};
 use std::path::Path;
 use std::sync::Arc;
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::StoreError;
@@ -101,10 +102,7 @@ impl<'a, R: BufRead> Reader<'a, R> {
             let text = self.text();
             let value = match (!text.is_empty()).then(|| serde_json::from_slice(text)).transpose() {
                 Ok(value) => value,
-                // A torn write stops short, or ends in the zeros of blocks that were never written.
-                Err(error) if lacks_newline && (error.is_eof() || text.ends_with(b"\0")) => {
-                    return Ok(None);
-                }
+                Err(_) if lacks_newline && is_torn(text) => return Ok(None),
                 Err(_) if text.contains(&b'\r') => {
                     return Err(self.damaged("its lines end in CR alone, where LF is needed"));
                 }
@@ -126,6 +124,12 @@ impl<'a, R: BufRead> Reader<'a, R> {
         let why = why.to_string().replace(" at line 1 column ", " at column ");
         StoreError::Damaged { place: format!("{}:{}", self.path.display(), self.number), why }
     }
+}
+
+/// A torn write stops short of its value's end, or ends in the zeros of blocks that were never written.
+fn is_torn(line: &[u8]) -> bool {
+    let mut values = serde_json::Deserializer::from_slice(line).into_iter::<IgnoredAny>();
+    line.ends_with(b"\0") || !matches!(values.next(), Some(Ok(_)))
 }
 
 pub(super) fn io_error(path: &Path, error: &io::Error) -> StoreError {
