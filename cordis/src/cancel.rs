@@ -3,12 +3,13 @@
 use std::fmt;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::task::Poll;
 
 use event_listener::Event;
 use futures_util::future::{Either, select};
 use smallvec::SmallVec;
+
+use crate::sync::{AtomicBool, Ordering::SeqCst};
 
 /// A signal that work should stop. Clones share it.
 ///

@@ -1,24 +1,30 @@
-//! Why a fiber is not running.
+//! What the kernel is doing, and why a fiber is not running.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
+use serde::Serialize;
+
+use crate::inspect::as_text;
 use crate::kernel::{Availability, FiberId, Graph, Kind, Need, Node};
 use crate::service::{Slot, Visibility};
 use crate::{Error, Fiber, FiberState, KernelError, ServiceKey};
+
+pub use crate::inspect::{EventInfo, FiberInfo, ServiceInfo, Tree};
 
 /// [`Fiber::ready`] explains at most this many fibers.
 const MOST_EXPLAINED: usize = 16;
 
 /// A fiber's state, with its error or what it lacks. `Display` gives it as a sentence.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct Diagnosis {
     /// The plugin's name.
     pub plugin: String,
     /// Where it was mounted.
+    #[serde(serialize_with = "as_text")]
     pub location: &'static Location<'static>,
     /// Its state.
     pub state: FiberState,
@@ -29,7 +35,7 @@ pub struct Diagnosis {
 }
 
 /// One missing service, followed to its first cause.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct Unmet {
     /// The service that the fiber asks for.
@@ -41,7 +47,8 @@ pub struct Unmet {
 }
 
 /// The first cause of a missing service. Each `String` is a plugin's name.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Cause {
     /// No plugin provides it, or has declared that it would.
@@ -107,6 +114,8 @@ pub(crate) struct Examiner<'a> {
     graph: &'a Graph,
     by_slot: HashMap<*const Slot, &'a Node>,
     by_key: HashMap<ServiceKey, &'a Node>,
+    /// How many pending providers a cause is followed through.
+    pub(crate) reach: usize,
 }
 
 impl<'a> Examiner<'a> {
@@ -123,7 +132,7 @@ impl<'a> Examiner<'a> {
                 }
             }
         }
-        Self { graph, by_slot, by_key }
+        Self { graph, by_slot, by_key, reach: usize::MAX }
     }
 
     pub(crate) fn diagnose(&self, node: &'a Node) -> Diagnosis {
@@ -168,7 +177,7 @@ impl<'a> Examiner<'a> {
             };
             match (provider.state, &provider.error, provider.needs.iter().find(missing)) {
                 (FiberState::Failed, Some(error), _) => break Cause::Failed(name, error.clone()),
-                (FiberState::Pending, _, Some(next)) => {
+                (FiberState::Pending, _, Some(next)) if through.len() < self.reach => {
                     through.push((name, next.slot.key.name()));
                     (node, need) = (provider, next);
                 }
@@ -186,14 +195,19 @@ impl Graph {
         let mut next = 0;
         while let Some(&node) = nodes.get(next) {
             next += 1;
-            let Some(load) = &node.load else { continue };
-            for (_, entry) in load.effects.lock().entries.iter() {
-                if let Kind::Plugin(child) = entry.kind {
-                    nodes.extend(self.get(child));
-                }
-            }
+            nodes.extend(self.children(node));
         }
         nodes
+    }
+
+    pub(crate) fn children(&self, node: &Node) -> Vec<&Node> {
+        let Some(load) = &node.load else { return Vec::new() };
+        let effects = load.effects.lock();
+        let children = effects.entries.iter().filter_map(|(_, entry)| match entry.kind {
+            Kind::Plugin(child) => self.get(child),
+            _ => None,
+        });
+        children.collect()
     }
 }
 

@@ -74,6 +74,12 @@ impl fmt::Debug for Error {
     }
 }
 
+impl serde::Serialize for Error {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
 /// Why the kernel refused or could not finish an operation.
 #[derive(Debug, Clone, thiserror::Error)]
 #[non_exhaustive]

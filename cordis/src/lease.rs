@@ -4,13 +4,13 @@ use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::task::Poll;
 
 use event_listener::Event;
 
 use crate::error::panic_message;
 use crate::kernel::Frame;
+use crate::sync::{AtomicUsize, Ordering::SeqCst};
 use crate::util::opaque_debug;
 
 /// Something that callers find, and lease while they use it.

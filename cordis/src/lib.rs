@@ -62,6 +62,7 @@ mod effect;
 mod error;
 pub mod event;
 mod fiber;
+mod inspect;
 mod kernel;
 mod lease;
 mod param;
@@ -71,6 +72,9 @@ mod root;
 mod runtime;
 mod scope;
 mod service;
+mod sync;
+#[cfg(feature = "testing")]
+pub mod testing;
 mod util;
 
 pub use cancel::CancelToken;

@@ -6,10 +6,9 @@ use std::ops::Deref;
 use std::panic::Location;
 use std::sync::{Arc, Weak};
 
-use parking_lot::RwLock;
-
 use crate::kernel::{Frame, Kind, Undo};
 use crate::lease::{Leases, Registration};
+use crate::sync::RwLock;
 use crate::util::opaque_debug;
 use crate::{Context, Effect, KernelError, Lease};
 

@@ -18,9 +18,11 @@ pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 pub trait Runtime: Send + Sync + 'static {
     /// Runs `task` to its end. Dropping a task unfinished tells the kernel that the executor has
     /// shut down.
+    #[track_caller]
     fn spawn(&self, task: BoxFuture<'static, ()>);
 
     /// Runs `work` where it may block.
+    #[track_caller]
     fn spawn_blocking(&self, work: Box<dyn FnOnce() + Send>);
 
     /// A future that ends `duration` after this call.
@@ -52,6 +54,7 @@ impl dyn Runtime {
     ///
     /// # Errors
     /// If `work` panics, or the executor shuts down first.
+    #[track_caller]
     pub fn blocking<T, F>(&self, work: F) -> impl Future<Output = Result<T>> + use<T, F>
     where
         T: Send + 'static,

@@ -3,13 +3,11 @@
 use std::any::{Any, TypeId};
 use std::collections::HashMap;
 use std::panic::Location;
-use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
-
-use parking_lot::{Mutex, RwLock};
 
 use crate::context::{Env, Overrides};
 use crate::kernel::{FiberId, Kind, Load, Phase, Undo};
+use crate::sync::{AtomicU8, AtomicU64, AtomicUsize, Mutex, Ordering::SeqCst, RwLock};
 use crate::util::{Ledger, TypeMap, opaque_debug};
 use crate::{Context, Effect, Error, KernelError, Stage};
 

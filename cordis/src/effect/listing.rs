@@ -6,23 +6,27 @@ use serde::Serialize;
 
 use crate::Fiber;
 use crate::event::Mode;
-use crate::kernel::Kind;
+use crate::kernel::{Graph, Kind, Node};
 
 /// A live effect. See [`Fiber::effects`].
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct EffectInfo {
     /// Its [label](crate::Effect::label), or the name of its event, service or plugin.
     pub label: String,
     /// What it is.
+    #[serde(flatten)]
     pub kind: EffectKind,
     /// Whether its body or its disposer is running.
     pub busy: bool,
     /// Where it was registered.
+    #[serde(serialize_with = "crate::inspect::as_text")]
     pub location: &'static Location<'static>,
     /// The fiber that it mounted, which has effects of its own.
+    #[serde(skip)]
     pub child: Option<Fiber>,
     /// The effects that it has [adopted](crate::Steps::adopt).
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub adopted: Vec<EffectInfo>,
 }
 
@@ -81,13 +85,17 @@ impl Fiber {
     /// Its live effects, in order of registration. One that is being undone is still listed.
     pub fn effects(&self) -> Vec<EffectInfo> {
         let graph = self.kernel.graph.lock();
-        let Some(load) = graph.get(self.id).and_then(|node| node.load.as_ref()) else {
-            return Vec::new();
-        };
+        graph.get(self.id).map(|node| graph.effects(node)).unwrap_or_default()
+    }
+}
+
+impl Graph {
+    pub(crate) fn effects(&self, node: &Node) -> Vec<EffectInfo> {
+        let Some(load) = &node.load else { return Vec::new() };
         let mut by_adopter: HashMap<u64, Vec<(u64, EffectInfo)>> = HashMap::new();
         for (id, entry) in load.effects.lock().entries.iter() {
             let child = match entry.kind {
-                Kind::Plugin(child) => graph.get(child),
+                Kind::Plugin(child) => self.get(child),
                 _ => None,
             };
             let label = child.filter(|_| entry.label.is_empty()).map(|child| &*child.name);
@@ -96,7 +104,7 @@ impl Fiber {
                 kind: entry.kind.into(),
                 busy: entry.undo.is_none(),
                 location: entry.location,
-                child: child.map(|child| Self::new(self.kernel.clone(), child.id)),
+                child: child.map(|child| Fiber::new(load.kernel.clone(), child.id)),
                 adopted: Vec::new(),
             };
             by_adopter.entry(entry.adopter).or_default().push((id, info));

@@ -3,11 +3,11 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use futures_channel::oneshot::{self, Receiver};
-use parking_lot::Mutex;
 
 use super::callback::complete;
 use super::{Unclaimed, undo_by};
 use crate::kernel::{Frame, Kind, Undone, Work};
+use crate::sync::Mutex;
 use crate::util::opaque_debug;
 use crate::{BoxFuture, Callback, CancelToken, Context, Effect, Error, KernelError, Result, Stage};
 

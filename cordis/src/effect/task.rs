@@ -44,16 +44,20 @@ impl Context {
         let (Effect { load, id }, site) = (effect.clone(), Location::caller());
         if id != 0 {
             let task = Box::pin(async { task.await.map_or(Ok(()), Outcome::into_result) });
-            Work::new(Frame::effect(&load, id), task).spawn(self.kernel(), move |ended| {
-                if let Some(Err(error)) = ended {
-                    load.report(Stage::Task, site, error);
-                }
-                // If the effect is being undone, its disposer removes the entry.
-                if let Some((Undo::Call(_), _)) = load.take(id) {
-                    load.finish(id);
-                }
-                drop(alive);
-            });
+            let span = tracing::debug_span!("task", plugin = &*load.name, at = %site);
+            Work::new(Frame::effect(&load, id), task).in_span(span).spawn(
+                self.kernel(),
+                move |ended| {
+                    if let Some(Err(error)) = ended {
+                        load.report(Stage::Task, site, error);
+                    }
+                    // If the effect is being undone, its disposer removes the entry.
+                    if let Some((Undo::Call(_), _)) = load.take(id) {
+                        load.finish(id);
+                    }
+                    drop(alive);
+                },
+            );
         }
         effect
     }

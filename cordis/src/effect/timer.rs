@@ -3,10 +3,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_channel::oneshot;
-use parking_lot::Mutex;
 
 use super::callback::complete;
 use crate::kernel::Kind;
+use crate::sync::Mutex;
 use crate::util::opaque_debug;
 use crate::{Callback, Context, Effect, Error, KernelError, Stage};
 

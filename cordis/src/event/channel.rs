@@ -6,14 +6,13 @@ use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::panic::Location;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use arc_swap::{ArcSwapOption, Guard};
-use parking_lot::Mutex;
 
 use crate::context::ListenerFilter;
 use crate::lease::{Leases, Registration};
 use crate::scope::ScopeNode;
+use crate::sync::{AtomicUsize, Mutex, Ordering::SeqCst};
 use crate::{Context, Effect, Error, Event, Lease, Stage};
 
 /// Sorts listeners: by priority, then by order of registration.
@@ -37,6 +36,11 @@ impl<C: ?Sized + Send + Sync> Subscriber<C> {
     #[inline]
     pub(super) fn function(&self) -> &C {
         self.function.as_deref().unwrap_or_else(|| unreachable!("only `drop` takes it"))
+    }
+
+    #[inline]
+    pub(super) fn span<E: Event>(&self) -> tracing::Span {
+        tracing::trace_span!("listener", event = E::NAME, plugin = &*self.ctx.load.name, at = %self.site)
     }
 
     /// Whether a synchronous call may start now.

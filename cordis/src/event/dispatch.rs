@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
+use tracing::Instrument;
 
 use super::channel::{List, Snapshot, Subscriber};
 use super::listen::{AsyncFn, BailFn, EmitFn, WaterfallFn};
@@ -17,7 +18,9 @@ impl ScopeNode {
     pub(crate) fn emit<E: Emit>(&self, filter: Option<&ListenerFilter>, event: &E) {
         let Some(listeners) = self.snapshot::<E, EmitFn<E>>() else { return };
         for listener in listeners.iter().filter(|listener| listener.admit(filter)) {
-            if let Err(error) = Error::catch(|| listener.function()(event)) {
+            if let Err(error) =
+                listener.span::<E>().in_scope(|| Error::catch(|| listener.function()(event)))
+            {
                 listener.ctx.load.report(Stage::Listener, listener.site, error);
             }
             listener.called();
@@ -53,7 +56,8 @@ impl Context {
         let Some(listeners) = self.env.scope.snapshot::<E, BailFn<E>>() else { return Ok(None) };
         let admitted = listeners.iter().filter(|listener| listener.admit(self.env.filter.as_ref()));
         let mut answers = admitted.map(|listener| {
-            let answer = Error::catch(|| listener.function()(event));
+            let answer =
+                listener.span::<E>().in_scope(|| Error::catch(|| listener.function()(event)));
             listener.called();
             answer
         });
@@ -73,7 +77,7 @@ impl Context {
             let event = event.clone();
             calls.push(async move {
                 let lease = listener.admit_async(self.env.filter.as_ref())?;
-                Some(call(listener, lease, || listener.function()(event)).await)
+                Some(call::<E, _, _>(listener, lease, || listener.function()(event)).await)
             });
         }
         let (mut outputs, mut errors) = (Vec::new(), Vec::new());
@@ -94,7 +98,9 @@ impl Context {
         for listener in listeners.iter() {
             let Some(lease) = listener.admit_async(self.env.filter.as_ref()) else { continue };
             let event = event.clone();
-            if let Some(answer) = call(listener, lease, || listener.function()(event)).await? {
+            if let Some(answer) =
+                call::<E, _, _>(listener, lease, || listener.function()(event)).await?
+            {
                 return Ok(Some(answer));
             }
         }
@@ -135,7 +141,7 @@ impl<C: ?Sized + Send + Sync> Drop for CallEnd<'_, C> {
 }
 
 /// Makes one async call under its lease.
-async fn call<C: ?Sized + Send + Sync, T>(
+async fn call<E: Event, C: ?Sized + Send + Sync, T>(
     listener: &Subscriber<C>,
     lease: Lease,
     start: impl FnOnce() -> BoxFuture<'static, Result<T>>,
@@ -143,9 +149,11 @@ async fn call<C: ?Sized + Send + Sync, T>(
     // In this order the lease is dropped first, so that the end need not wait for it.
     let (_end, lease) = (CallEnd(listener), lease);
     let future = Error::catch(|| Ok(start()))?;
-    lease.run(future).await.unwrap_or_else(|interrupted| match interrupted {
-        Interrupted::Panicked(message) => Err(KernelError::Panicked(message).into()),
-        Interrupted::Unloaded => Err(KernelError::Disposed.into()),
+    lease.run(future).instrument(listener.span::<E>()).await.unwrap_or_else(|interrupted| {
+        match interrupted {
+            Interrupted::Panicked(message) => Err(KernelError::Panicked(message).into()),
+            Interrupted::Unloaded => Err(KernelError::Disposed.into()),
+        }
     })
 }
 
@@ -172,7 +180,8 @@ impl<E: Waterfall> Next<E> {
         while let Some(listener) = self.listeners.get(self.position).cloned() {
             self.position += 1;
             if let Some(lease) = listener.admit_async(self.filter.as_ref()) {
-                return call(&listener, lease, || listener.function()(event, self)).await;
+                return call::<E, _, _>(&listener, lease, || listener.function()(event, self))
+                    .await;
             }
         }
         (self.terminal)(event).await

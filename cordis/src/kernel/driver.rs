@@ -55,7 +55,7 @@ struct Worklist {
     jobs: VecDeque<Job>,
 }
 
-thread_local! {
+crate::sync::thread_local! {
     // Without a destructor it stays usable in other thread-locals' destructors. It owns nothing
     // between runs.
     static WORKLIST: ManuallyDrop<RefCell<Worklist>> =
@@ -142,12 +142,15 @@ fn load(ctx: Context, setup: Arc<dyn Setup>, config: Option<&RawConfig>) {
     if ctx.is_stale() {
         return loaded(&load, Some(Ok(())));
     }
+    let span = tracing::debug_span!("setup", plugin = &*load.name, at = %load.location);
+    let entered = span.enter();
     let started = Error::catch(|| match config {
         Some(config) => setup.run(ctx, config.as_ref().map_err(KernelError::clone)?),
         None => setup.run(ctx, &Value::Null),
     });
+    drop(entered);
     let mut work = match started {
-        Ok(future) => Work::new(Frame::setup(&load), future),
+        Ok(future) => Work::new(Frame::setup(&load), future).in_span(span),
         Err(error) => return loaded(&load, Some(Err(error))),
     };
     match work.start(&load.kernel) {

@@ -10,7 +10,7 @@ use super::{FiberId, Kernel, Load};
 
 type Frames = SmallVec<[Frame; 16]>;
 
-thread_local! {
+crate::sync::thread_local! {
     // Without a destructor it stays usable in other thread-locals' destructors.
     static STACK: ManuallyDrop<RefCell<Frames>> =
         const { ManuallyDrop::new(RefCell::new(SmallVec::new_const())) };

@@ -3,18 +3,17 @@
 use std::borrow::Cow;
 use std::mem;
 use std::panic::Location;
-use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use futures_channel::oneshot::Receiver;
-use parking_lot::Mutex;
 use smallvec::{SmallVec, smallvec};
 
 use super::{FiberId, Job, Kernel, Node, driver};
 use crate::event::Mode;
 use crate::lease::Registration;
 use crate::service::{Provision, Slot};
+use crate::sync::{AtomicU8, Mutex, Ordering::SeqCst};
 use crate::util::{Ledger, Waiters};
 use crate::{BoxFuture, Result};
 

@@ -17,10 +17,7 @@ mod work;
 
 use std::panic::Location;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
-
-use parking_lot::Mutex;
 
 pub(crate) use driver::Job;
 pub(crate) use frames::Frame;
@@ -31,6 +28,7 @@ pub(crate) use services::{Availability, Awaited};
 pub(crate) use work::Work;
 
 use crate::context::Env;
+use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering::Relaxed};
 use crate::{BoxPlugin, CancelToken, Context, Error, Report, RootBuilder, Runtime, Stage};
 
 pub(crate) struct Kernel {

@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 use std::mem;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use futures_channel::oneshot::{self, Receiver};
 use smallvec::SmallVec;
@@ -11,6 +10,7 @@ use smallvec::SmallVec;
 use super::driver::Notice;
 use super::{FiberId, Frame, Graph, Job, Load, Need, Node, Phase};
 use crate::service::{Provision, Visibility};
+use crate::sync::Ordering::Relaxed;
 use crate::{Context, FiberState, KernelError};
 
 type Providers = SmallVec<[Option<Arc<Provision>>; 2]>;

@@ -117,7 +117,7 @@ impl Load {
             undone.and_then(|id| effects.entries.remove(id));
             if !effects.waiters.is_empty() {
                 let waiters = mem::take(&mut effects.waiters);
-                parking_lot::MutexGuard::unlocked(&mut effects, || drop(waiters));
+                crate::sync::MutexGuard::unlocked(&mut effects, || drop(waiters));
             }
         }
     }
@@ -132,12 +132,13 @@ impl Load {
     ) -> Result<Result<()>, Later<'_>> {
         // The kernel's own waits name whoever holds them up, so only a user's disposer is watched.
         let watched = matches!(undo, Undo::Call(_));
+        let span = tracing::debug_span!("dispose", plugin = &*self.name, at = %site);
         let rest = match undo {
             Undo::Child(child) => {
                 self.kernel.apply(|graph| graph.dispose(child));
                 return Err(Later { load: self, id, work: None });
             }
-            Undo::Call(disposer) => Error::catch(disposer),
+            Undo::Call(disposer) => span.in_scope(|| Error::catch(disposer)),
             Undo::Leased(registration) => Error::catch(|| self.retire(id, registration, site)),
             Undo::Service(provision) => Error::catch(move || {
                 let released = self.kernel.apply(|graph| graph.uninstall(&provision));
@@ -145,7 +146,7 @@ impl Load {
             }),
         };
         let mut work = match rest {
-            Ok(Some(future)) => Work::new(Frame::effect(self, id), future),
+            Ok(Some(future)) => Work::new(Frame::effect(self, id), future).in_span(span),
             over => return Ok(over.map(drop)),
         };
         if let Poll::Ready(ended) = work.start_entered(&self.kernel) {

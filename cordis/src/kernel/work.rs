@@ -1,14 +1,17 @@
 //! A future of user code: polled once on the spot, and spawned only if it has to wait.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{self, Poll, Waker};
 
+use tracing::Span;
+
 use super::{Frame, Kernel};
+use crate::sync::Ordering::Relaxed;
 use crate::{BoxFuture, Error, Result};
 
 pub(crate) struct Work {
     frame: Frame,
+    span: Span,
     future: Option<BoxFuture<'static, Result<()>>>,
 }
 
@@ -17,7 +20,12 @@ pub(crate) type Ended = Option<Result<()>>;
 
 impl Work {
     pub(crate) fn new(frame: Frame, future: BoxFuture<'static, Result<()>>) -> Self {
-        Self { frame, future: Some(future) }
+        Self { frame, span: Span::none(), future: Some(future) }
+    }
+
+    /// Enters `span` for each poll.
+    pub(crate) fn in_span(self, span: Span) -> Self {
+        Self { span, ..self }
     }
 
     /// Polls once, here. The caller has entered the runtime.
@@ -65,11 +73,13 @@ impl Work {
 
     fn poll(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<()>> {
         let Some(future) = &mut self.future else { return Poll::Ready(Ok(())) };
+        let entered = self.span.enter();
         let result = match self.frame.enter(|| Error::catch(|| Ok(future.as_mut().poll(cx)))) {
             Ok(Poll::Pending) => return Poll::Pending,
             Ok(Poll::Ready(result)) => result,
             Err(panic) => Err(panic),
         };
+        drop(entered);
         Poll::Ready(result.and(self.drop_future()))
     }
 
