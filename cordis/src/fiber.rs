@@ -1,19 +1,22 @@
 //! The handle of a mounted plugin, and the events of its life.
 
 use std::fmt;
+use std::panic::Location;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll, ready};
 
 use futures_channel::oneshot::{self, Receiver};
+use futures_util::FutureExt;
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::effect::Unclaimed;
 use crate::event::{Emit, Waterfall};
 use crate::kernel::{FiberId, Frame, Kernel, Settlement, Work};
 use crate::plugin::raw_config;
 use crate::util::opaque_debug;
-use crate::{Context, Effect, Error, Event, KernelError};
+use crate::{BoxFuture, Context, Effect, Error, Event, KernelError, Stage};
 
 /// Where a fiber is in its life. It is *settled* when neither loading nor unloading.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
@@ -109,11 +112,32 @@ impl Fiber {
     /// An active fiber checks the config first, and keeps running on the old one if it is invalid.
     /// Valid config passes the [`ConfigUpdate`] hooks, and then restarts the fiber. In other states
     /// the config is stored, and checked by the next load.
+    ///
+    /// A refusal goes to whoever awaits the result, and is otherwise reported.
+    #[track_caller]
     pub fn update(&self, config: impl Serialize) -> Settled {
-        self.try_update(config).unwrap_or_else(|error| self.after(Err(error)))
+        let (kernel, plugin, site) = (self.kernel.clone(), self.name(), Location::caller());
+        let (sender, receiver) = oneshot::channel();
+        let answer = move |outcome: Result<(), KernelError>| {
+            let refusal =
+                |error| Unclaimed { kernel, plugin, stage: Stage::Setup, site, error: Some(error) };
+            sender.send(outcome.err().map(refusal)).ok();
+        };
+        match self.start_update(config) {
+            Ok(Some(hooks)) => {
+                let answered = Box::pin(hooks.map(answer).map(Ok));
+                Work::new(Frame::BOUNDARY, answered).launch(&self.kernel, drop);
+            }
+            over => answer(over.map(drop)),
+        }
+        Settled { fiber: self.clone(), stage: Wait::Request(receiver) }
     }
 
-    fn try_update(&self, config: impl Serialize) -> Result<Settled, KernelError> {
+    /// Stores the config or, for an active fiber, checks it and returns the run of its hooks.
+    fn start_update(
+        &self,
+        config: impl Serialize,
+    ) -> Result<Option<BoxFuture<'static, Result<(), KernelError>>>, KernelError> {
         let config = raw_config(config)?;
         // Hooks may be slow, and the ticket keeps an older update from overtaking a newer one.
         let ticket = self.kernel.next_id();
@@ -122,7 +146,7 @@ impl Fiber {
             (node.state == FiberState::Active).then_some((ctx, node.check_config))
         });
         let Some((ctx, check)) = active else {
-            return Ok(self.after(self.store_config(ticket, config, true)));
+            return self.store_config(ticket, config, true).map(|()| None);
         };
         let validate = move |config: &Value| match check {
             Some(check) => Error::catch(|| Ok(check(config))).map_err(KernelError::Vetoed)?,
@@ -131,27 +155,22 @@ impl Fiber {
         validate(&config)?;
 
         let fiber = self.clone();
-        let (sender, receiver) = oneshot::channel();
-        let hooks = async move {
+        Ok(Some(Box::pin(async move {
             let update = ConfigUpdate { fiber: fiber.clone(), config: config.clone() };
             let restarted = fiber.clone();
             let restart = move |update: ConfigUpdate| async move {
                 validate(&update.config)?;
                 Ok(restarted.store_config(ticket, update.config, true)?)
             };
-            let outcome = match ctx.waterfall(update, restart).await {
+            match ctx.waterfall(update, restart).await {
                 // If no hook called `next`, one has applied it in place.
                 Ok(()) => fiber.store_config(ticket, config, false),
                 Err(error) => Err(match error.downcast_ref() {
                     Some(KernelError::Inactive) => KernelError::Inactive,
                     _ => KernelError::Vetoed(error),
                 }),
-            };
-            sender.send(outcome).ok();
-            Ok(())
-        };
-        Work::new(Frame::BOUNDARY, Box::pin(hooks)).launch(&self.kernel, drop);
-        Ok(Settled { fiber: self.clone(), stage: Wait::Request(receiver) })
+            }
+        })))
     }
 
     fn store_config(&self, ticket: u64, config: Value, restart: bool) -> Result<(), KernelError> {
@@ -200,7 +219,7 @@ opaque_debug!(Settled);
 
 enum Wait {
     Refused(Box<KernelError>),
-    Request(Receiver<Result<(), KernelError>>),
+    Request(Receiver<Option<Unclaimed<KernelError>>>),
     Check,
     Subscribed(Receiver<Settlement>),
 }
@@ -214,7 +233,8 @@ impl Future for Settled {
             *stage = match stage {
                 Wait::Refused(error) => return Poll::Ready(Err(KernelError::clone(error))),
                 Wait::Request(receiver) => {
-                    ready!(Pin::new(receiver).poll(cx)).unwrap_or(Err(KernelError::Inactive))?;
+                    let answer = ready!(Pin::new(receiver).poll(cx));
+                    answer.or(Err(KernelError::Inactive))?.map_or(Ok(()), Unclaimed::claim)?;
                     Wait::Check
                 }
                 Wait::Check => match fiber.kernel.graph.lock().settlement(fiber.id) {

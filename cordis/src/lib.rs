@@ -80,7 +80,7 @@ mod util;
 pub use cancel::CancelToken;
 pub use context::Context;
 pub use effect::{
-    Callback, Debounced, Disposal, Effect, EffectInfo, EffectKind, Staged, Steps, Throttle,
+    Callback, Debounced, Disposal, Effect, EffectInfo, EffectKind, Staged, Steps, Throttle, Ticks,
 };
 pub use error::{Error, KernelError, Report, Result, Stage};
 pub use event::{Event, Next};

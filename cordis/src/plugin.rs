@@ -1,6 +1,7 @@
 //! What a plugin is, and how one is mounted.
 
 use std::any::type_name;
+use std::borrow::Cow;
 use std::fmt;
 use std::marker::PhantomData;
 use std::panic::Location;
@@ -11,7 +12,10 @@ use serde_json::Value;
 
 use crate::kernel::FiberId;
 use crate::param::for_each_arity;
-use crate::{BoxFuture, Context, Fiber, KernelError, Manifest, Param, Result, Service, ServiceKey};
+use crate::{
+    BoxFuture, Configurable, Context, Fiber, KernelError, Manifest, Param, Result, Service,
+    ServiceKey,
+};
 
 /// A plugin that is a value. An async function is a plugin without this; see [`IntoPlugin`].
 ///
@@ -82,6 +86,22 @@ pub trait IntoPlugin<M>: Sized {
         plugin
     }
 
+    /// Adjusts the settings of `S` for it and its children, as [`Context::intercept`] does. The layer
+    /// comes after those of the context that it is mounted on.
+    ///
+    /// This adds no dependency: a parameter or [`needs`](Self::needs) does.
+    fn intercept<S: Configurable + ?Sized>(
+        self,
+        layer: impl Fn(&mut S::Config) + Send + Sync + 'static,
+    ) -> BoxPlugin {
+        let (mut plugin, layer) = (self.into_plugin(), Arc::new(layer));
+        plugin.intercepts.push(Arc::new(move |ctx| {
+            let layer = layer.clone();
+            ctx.intercept::<S>(move |config| layer(config))
+        }));
+        plugin
+    }
+
     /// Declares that it provides `S`, so that a diagnosis can point to it before it has run.
     fn provides<S: Service + ?Sized>(self) -> BoxPlugin {
         let mut plugin = self.into_plugin();
@@ -122,6 +142,8 @@ impl<P: Plugin> Setup for P {
     }
 }
 
+type Intercept = Arc<dyn Fn(&Context) -> Context + Send + Sync>;
+
 /// Any plugin, with its name and config. A clone mounts the same plugin again.
 #[derive(Clone)]
 #[must_use = "a plugin does nothing until it is mounted"]
@@ -130,6 +152,7 @@ pub struct BoxPlugin {
     pub(crate) setup: Option<Arc<dyn Setup>>,
     pub(crate) manifest: Manifest,
     pub(crate) config: Option<Arc<RawConfig>>,
+    intercepts: Vec<Intercept>,
     name: Option<Arc<str>>,
     location: Option<&'static Location<'static>>,
 }
@@ -140,6 +163,7 @@ impl BoxPlugin {
             setup: None,
             manifest: Manifest::default(),
             config: None,
+            intercepts: Vec::new(),
             name: Some(name),
             location: None,
         }
@@ -176,6 +200,7 @@ impl<P: Plugin> IntoPlugin<()> for P {
             setup: Some(Arc::new(self)),
             manifest,
             config: None,
+            intercepts: Vec::new(),
             name: None,
             location: None,
         }
@@ -232,7 +257,9 @@ impl Context {
     pub fn plugin<M>(&self, plugin: impl IntoPlugin<M>) -> Fiber {
         let plugin = plugin.into_plugin();
         let location = plugin.location.unwrap_or(Location::caller());
-        let id = self.kernel().mount(self, plugin, location, |_, id| id);
+        let layered = |ctx: Cow<'_, Self>, add: &Intercept| Cow::Owned(add(&ctx));
+        let parent = plugin.intercepts.iter().fold(Cow::Borrowed(self), layered);
+        let id = self.kernel().mount(&parent, plugin, location, |_, id| id);
         Fiber::new(self.kernel().clone(), id.unwrap_or(FiberId::REFUSED))
     }
 }

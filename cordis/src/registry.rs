@@ -8,12 +8,13 @@ use std::sync::{Arc, Weak};
 
 use crate::kernel::{Frame, Kind, Undo};
 use crate::lease::{Leases, Registration};
+use crate::scope::ScopeNode;
 use crate::sync::RwLock;
 use crate::util::opaque_debug;
 use crate::{Context, Effect, KernelError, Lease};
 
 /// Named values, each an effect of the context that registered it and visible from that context's
-/// scope down. A nearer name hides a farther one.
+/// scope down. A nearer name hides a farther one. Roots that share a registry see only their own.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> cordis::Result<()> {
@@ -34,8 +35,15 @@ pub struct Registry<T> {
 
 opaque_debug!(Registry<T>);
 
-/// By scope id. A layer exists only while it holds something.
-struct Layers<T>(RwLock<HashMap<u64, Layer<T>>>);
+/// A layer exists only while it holds something.
+struct Layers<T>(RwLock<HashMap<ScopeKey, Layer<T>>>);
+
+/// A kernel's address and a scope's id, since each root numbers its own scopes.
+type ScopeKey = (usize, u64);
+
+fn key(ctx: &Context, scope: &ScopeNode) -> ScopeKey {
+    (Arc::as_ptr(ctx.kernel()).addr(), scope.id)
+}
 
 struct Layer<T> {
     entries: BTreeMap<Arc<str>, Registered<T>>,
@@ -49,7 +57,7 @@ struct NameList {
 }
 
 impl<T> Layers<T> {
-    fn edit<R>(&self, scope: u64, edit: impl FnOnce(&mut Layer<T>) -> R) -> R {
+    fn edit<R>(&self, scope: ScopeKey, edit: impl FnOnce(&mut Layer<T>) -> R) -> R {
         let mut layers = self.0.write();
         let empty = || Layer { entries: BTreeMap::new(), lists: Vec::new() };
         let layer = layers.entry(scope).or_insert_with(empty);
@@ -73,7 +81,7 @@ impl<T: Send + Sync + 'static> Registry<T> {
     /// [`KernelError::Duplicate`] if that scope has the name already, or [`KernelError::Inactive`].
     #[track_caller]
     pub fn insert(&self, ctx: &Context, name: &str, value: T) -> Result<Effect, KernelError> {
-        let (scope, location) = (ctx.env.scope.id, Location::caller());
+        let (scope, location) = (key(ctx, &ctx.env.scope), Location::caller());
         let effect = ctx.register(Kind::Entry, format!("{} {name}", self.kind), |id| {
             let entry = Arc::new(Entry {
                 name: name.into(),
@@ -113,7 +121,7 @@ impl<T: Send + Sync + 'static> Registry<T> {
 
     #[track_caller]
     fn restrict(&self, ctx: &Context, names: BTreeSet<String>, allows: bool) -> Effect {
-        let (scope, layers) = (ctx.env.scope.id, self.layers.clone());
+        let (scope, layers) = (key(ctx, &ctx.env.scope), self.layers.clone());
         let list = Arc::new(NameList { names, allows });
         let effect = ctx.effect(|| {
             layers.edit(scope, |layer| layer.lists.push(list.clone()));
@@ -150,7 +158,7 @@ impl<T: Send + Sync + 'static> Registry<T> {
         let layers = self.layers.0.read();
         let mut lists: Vec<&Arc<NameList>> = Vec::new();
         for scope in ctx.env.scope.lineage() {
-            let Some(layer) = layers.get(&scope.id) else { continue };
+            let Some(layer) = layers.get(&key(ctx, scope)) else { continue };
             let nearer = lists.len();
             lists.extend(&layer.lists);
             let binding = if scope.parent.is_some() { &lists[..nearer] } else { &lists };
@@ -167,7 +175,7 @@ struct Entry<T> {
     leases: Arc<Leases>,
     holder: Arc<str>,
     location: &'static Location<'static>,
-    scope: u64,
+    scope: ScopeKey,
     layers: Weak<Layers<T>>,
 }
 

@@ -4,6 +4,7 @@ mod callback;
 mod listing;
 mod steps;
 mod task;
+mod ticks;
 mod timer;
 
 use std::borrow::Cow;
@@ -19,9 +20,10 @@ pub use callback::Callback;
 pub(crate) use callback::Outcome;
 pub use listing::{EffectInfo, EffectKind};
 pub use steps::{Staged, Steps};
+pub use ticks::Ticks;
 pub use timer::{Debounced, Throttle};
 
-use crate::kernel::{Awaited, Frame, Kind, Load, Undo};
+use crate::kernel::{Awaited, Frame, Kernel, Kind, Load, Undo};
 use crate::util::opaque_debug;
 use crate::{Context, Error, KernelError, Result, Stage};
 
@@ -86,27 +88,31 @@ impl Effect {
 }
 
 /// An error on its way to a caller. If the caller has gone, it is reported instead.
-struct Unclaimed {
-    load: Arc<Load>,
-    stage: Stage,
-    site: &'static Location<'static>,
-    error: Option<Error>,
+pub(crate) struct Unclaimed<E: Into<Error> = Error> {
+    pub(crate) kernel: Arc<Kernel>,
+    pub(crate) plugin: Arc<str>,
+    pub(crate) stage: Stage,
+    pub(crate) site: &'static Location<'static>,
+    pub(crate) error: Option<E>,
 }
 
 impl Unclaimed {
     fn new(load: &Arc<Load>, stage: Stage, site: &'static Location<'static>, error: Error) -> Self {
-        Self { load: load.clone(), stage, site, error: Some(error) }
+        let (kernel, plugin) = (load.kernel.clone(), load.name.clone());
+        Self { kernel, plugin, stage, site, error: Some(error) }
     }
+}
 
-    fn claim(mut self) -> Result<()> {
+impl<E: Into<Error>> Unclaimed<E> {
+    pub(crate) fn claim(mut self) -> Result<(), E> {
         self.error.take().map_or(Ok(()), Err)
     }
 }
 
-impl Drop for Unclaimed {
+impl<E: Into<Error>> Drop for Unclaimed<E> {
     fn drop(&mut self) {
         if let Some(error) = self.error.take() {
-            self.load.report(self.stage, self.site, error);
+            self.kernel.report(&self.plugin, self.stage, self.site, error.into());
         }
     }
 }

@@ -15,25 +15,46 @@ use crate::{BoxFuture, Callback, CancelToken, Context, Effect, Error, KernelErro
 pub struct Steps {
     effect: Effect,
     shared: Arc<Shared>,
+    site: &'static Location<'static>,
 }
 
 opaque_debug!(Steps);
 
-#[derive(Default)]
+type Disposer = Box<dyn FnOnce() -> Undone + Send>;
+
 struct Shared {
-    disposers: Mutex<Vec<Box<dyn FnOnce() -> Undone + Send>>>,
+    /// `None` once they have all run.
+    disposers: Mutex<Option<Vec<Disposer>>>,
     /// The effect is being undone.
     stop: CancelToken,
     /// The body has reached the end of a step since then, or the root was dropped.
     stopped: CancelToken,
 }
 
+impl Shared {
+    /// The newest disposer. When there is none, no more are kept.
+    fn pop(&self) -> Option<Disposer> {
+        let mut disposers = self.disposers.lock();
+        disposers.take_if(|left| left.is_empty());
+        disposers.as_mut()?.pop()
+    }
+}
+
 impl Steps {
     /// Ends a step, and keeps `disposer` to undo it. If the effect is being undone, the future
     /// never ends and the body is dropped, so that no further step starts.
+    ///
+    /// If these steps have outlived their effect, `disposer` runs at once.
     #[must_use = "await this, so that the body can stop here"]
     pub fn defer<M: 'static>(&self, disposer: impl Callback<M>) -> impl Future<Output = ()> + Send {
-        self.shared.disposers.lock().push(Box::new(|| disposer.call()));
+        let mut disposers = self.shared.disposers.lock();
+        if let Some(kept) = &mut *disposers {
+            kept.push(Box::new(|| disposer.call()));
+        } else {
+            drop(disposers);
+            let begun = Error::catch(|| disposer.call());
+            self.effect.clone().clean_up(self.site, complete(|| begun), || ());
+        }
         async {
             if self.shared.stop.is_cancelled() {
                 self.shared.stopped.cancel();
@@ -71,7 +92,7 @@ impl Rollback {
     async fn run(self, body_ended: Receiver<Infallible>) -> Result<()> {
         body_ended.await.ok();
         let mut outcome = Ok(());
-        while let Some(disposer) = { self.shared.disposers.lock().pop() } {
+        while let Some(disposer) = self.shared.pop() {
             match complete(disposer).await {
                 Err(error) if outcome.is_err() => self.report(error),
                 Err(error) => outcome = Err(error),
@@ -89,7 +110,7 @@ impl Rollback {
 impl Drop for Rollback {
     /// Disposers are left only if the executor has shut down. The synchronous ones can still run.
     fn drop(&mut self) {
-        while let Some(disposer) = { self.shared.disposers.lock().pop() } {
+        while let Some(disposer) = self.shared.pop() {
             Error::catch(|| disposer().map(drop)).unwrap_or_else(|error| self.report(error));
         }
     }
@@ -148,7 +169,8 @@ impl Context {
     {
         let site = Location::caller();
         let stopped = self.kernel().dropped.child();
-        let shared = Arc::new(Shared { stopped, ..Shared::default() });
+        let disposers = Mutex::new(Some(Vec::new()));
+        let shared = Arc::new(Shared { disposers, stop: CancelToken::new(), stopped });
         let (running, body_ended) = oneshot::channel::<Infallible>();
         let Ok(effect) = self.register(Kind::Custom, "effect", |id| {
             let (shared, effect) = (shared.clone(), Effect { load: self.load.clone(), id });
@@ -159,7 +181,7 @@ impl Context {
         });
         let (sender, failure) = oneshot::channel();
         if effect.id != 0 {
-            let steps = Steps { effect: effect.clone(), shared: shared.clone() };
+            let steps = Steps { effect: effect.clone(), shared: shared.clone(), site };
             let (stopped, own) = (shared.stopped.clone(), effect.clone());
             let run = async move { stopped.until_cancelled(body(steps)).await.unwrap_or(Ok(())) };
             let frame = Frame::effect(&self.load, effect.id);
@@ -167,7 +189,10 @@ impl Context {
                 drop(running);
                 if let Some(Err(error)) = ended {
                     let error = Unclaimed::new(&own.load, Stage::Setup, site, error);
-                    own.undo_then(site, move || drop(sender.send(error)));
+                    let disposal = own.dispose();
+                    own.clean_up(site, async { Ok(disposal.await?) }, move || {
+                        drop(sender.send(error))
+                    });
                 }
             });
         }
@@ -176,10 +201,14 @@ impl Context {
 }
 
 impl Effect {
-    /// Undoes the effect, reports a failure to do so, and calls `then`.
-    fn undo_then(self, site: &'static Location<'static>, then: impl FnOnce() + Send + 'static) {
-        let disposal = self.dispose();
-        let undo = Work::new(Frame::BOUNDARY, Box::pin(async { Ok(disposal.await?) }));
+    /// Runs a `cleanup` that has no caller, reports its failure, and calls `then`.
+    fn clean_up(
+        self,
+        site: &'static Location<'static>,
+        cleanup: impl Future<Output = Result<()>> + Send + 'static,
+        then: impl FnOnce() + Send + 'static,
+    ) {
+        let undo = Work::new(Frame::BOUNDARY, Box::pin(cleanup));
         undo.launch(&self.load.kernel.clone(), move |ended| {
             if let Some(Err(error)) = ended {
                 self.load.report(Stage::Disposer, site, error);

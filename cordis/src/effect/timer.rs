@@ -5,6 +5,7 @@ use std::time::Duration;
 use futures_channel::oneshot;
 
 use super::callback::complete;
+use super::ticks::rest_of;
 use crate::kernel::Kind;
 use crate::sync::Mutex;
 use crate::util::opaque_debug;
@@ -40,9 +41,7 @@ impl Context {
                 if let Err(error) = complete(|| callback.call()).await {
                     load.report(Stage::Task, site, error);
                 }
-                let into_period = runtime.elapsed().saturating_sub(started).as_nanos();
-                let into_period = Duration::from_nanos_u128(into_period % period.as_nanos());
-                tick = runtime.sleep(period - into_period);
+                tick = runtime.sleep(rest_of(period, runtime.elapsed().saturating_sub(started)));
             }
             #[allow(unreachable_code, reason = "it gives the task its type")]
             Ok::<(), Error>(())

@@ -186,3 +186,26 @@ async fn of_the_updates_made_during_a_load_only_the_last_is_loaded() {
     assert_eq!(fiber.await.unwrap(), Active);
     assert_eq!(log.take(), ["1", "3"]);
 }
+
+#[tokio::test]
+async fn a_refused_update_that_nobody_awaits_is_reported() {
+    let (root, reports) = kernel();
+    let (fiber, _) = running(&root);
+    fiber.update(port(2));
+    assert_eq!(reports.take(), NOTHING);
+
+    fiber.update(port(-1));
+    let invalid = "invalid config at `ports[0]`: invalid value: integer `-1`, expected u16";
+    assert_eq!(reports.take(), [format!("Setup of server: {invalid}")]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_veto_that_comes_after_the_caller_has_gone_is_reported() {
+    let (root, reports) = kernel();
+    let ((fiber, _), gate) = (running(&root), hold_next_update(&root));
+    root.on(|_: ConfigUpdate, _: Next<ConfigUpdate>| async { Err("no".into()) });
+    fiber.update(port(2));
+    gate.open();
+    idle().await;
+    assert_eq!(reports.take(), ["Setup of server: the config update was refused: no"]);
+}

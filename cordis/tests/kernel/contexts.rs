@@ -128,3 +128,32 @@ async fn a_service_provided_behind_an_allow_list_stays_there() {
     inside.provide(Arc::new(Db(1))).unwrap();
     assert_eq!((db(&inside), db(&root), db(&root.allow_only([]))), (Some(1), None, None));
 }
+
+#[tokio::test]
+async fn a_plugins_own_intercept_layers_come_after_its_contexts_and_before_a_calls() {
+    let (root, _) = kernel();
+    let outer = root.intercept::<Db>(|all| all.push("outer"));
+    let layered = plugin("layered", |_| {})
+        .intercept::<Db>(|all| all.push("first"))
+        .intercept::<Db>(|all| all.push("second"));
+    let ctx = outer.plugin(layered).context().unwrap();
+
+    let call = ctx.intercept::<Db>(|all| all.push("call"));
+    assert_eq!(call.intercepted::<Db>(vec![]), ["outer", "first", "second", "call"]);
+    assert_eq!(host(&ctx).1.intercepted::<Db>(vec![]), ["outer", "first", "second"]);
+    assert_eq!(host(&outer).1.intercepted::<Db>(vec![]), ["outer"]);
+}
+
+#[tokio::test]
+async fn a_plugins_own_intercept_layer_is_seen_by_a_readiness_test_and_applied_once_after_a_reload()
+{
+    let (root, _) = kernel();
+    let asks_nicely = |ctx: &Context| ctx.intercepted::<Db>(vec![]) == ["please"];
+    root.provide_when(Arc::new(Db(1)), asks_nicely).unwrap();
+    let user = plugin("user", |_| {}).needs::<Db>();
+    assert_eq!(root.plugin(user.clone()).await.unwrap(), Pending);
+
+    let polite = root.plugin(user.intercept::<Db>(|all| all.push("please")));
+    assert_eq!(polite.restart().await.unwrap(), Active);
+    assert!(asks_nicely(&polite.context().unwrap()));
+}

@@ -237,3 +237,22 @@ async fn a_panic_in_the_destructor_of_a_cancelled_task_is_reported() {
     root.spawn(async move { bomb.keep() }).dispose().await.unwrap();
     assert_eq!(reports.take(), ["Task of root: panicked: bomb"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_disposer_deferred_after_its_effect_has_gone_runs_at_once() {
+    let ((root, reports), log, gate) = (kernel(), Log::default(), Gate::default());
+    let (sender, escaped) = std::sync::mpsc::channel();
+    let staged = root.effect_in_steps(|steps| async move { Ok(sender.send(steps)?) });
+    staged.await.unwrap().dispose().await.unwrap();
+    let steps = escaped.recv().unwrap();
+
+    drop(steps.defer(log.note("sync")));
+    drop(steps.adopt(root.defer(log.note("adopted"))));
+    drop(steps.defer(log.slow("async", &gate)));
+    drop(steps.defer(fail));
+    assert_eq!(log.take(), ["sync", "adopted", "async starts"]);
+    assert_eq!(reports.take(), ["Disposer of root: broken"]);
+    gate.open();
+    idle().await;
+    assert_eq!(log.take(), ["async ends"]);
+}

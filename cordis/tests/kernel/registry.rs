@@ -96,3 +96,18 @@ async fn the_late_end_of_an_entry_does_not_remove_its_successor() {
     gone.await.unwrap();
     assert_eq!(seen(&registry, &root), ["a=1"]);
 }
+
+#[tokio::test]
+async fn roots_that_share_a_registry_see_only_their_own_values_and_lists() {
+    let ((one, _), (two, _)) = (kernel(), kernel());
+    let (in_one, in_two) = (one.scope("s").unwrap(), two.scope("s").unwrap());
+    let registry = filled(&one, &["a", "b"]);
+    registry.insert(&two, "a", 2).unwrap();
+    registry.insert(&in_one, "c", 1).unwrap();
+    registry.deny(&in_one, ["a"]);
+    assert_eq!(seen(&registry, &in_one), ["b=0", "c=1"]);
+    assert_eq!(seen(&registry, &in_two), ["a=2"]);
+
+    drop(one);
+    assert_eq!(seen(&registry, &two), ["a=2"]);
+}

@@ -137,3 +137,50 @@ async fn disposal_drops_the_held_call_and_leaves_the_function_inert() {
     }
     assert_eq!(log.take(), ["leading at 0"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn ticks_keep_their_beat_and_missed_ones_count_as_one() {
+    let ((root, _), start) = (kernel(), Instant::now());
+    let (mut ticks, mut times) = (root.ticks(ms(10)), Vec::new());
+    assert!(tokio::time::timeout(ms(4), ticks.tick()).await.is_err());
+    for work in [3, 25, 0, 0] {
+        ticks.tick().await.unwrap();
+        times.push(start.elapsed().as_millis());
+        advance(ms(work)).await;
+    }
+    assert_eq!(times, [10, 20, 45, 50]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_for_a_tick_ends_as_disposed_when_its_timer_is() {
+    let ((root, _), start) = (kernel(), Instant::now());
+    let mut ticks = root.ticks(ms(10));
+    let timer = ticks.effect().clone();
+    root.timeout(ms(4), move || timer.dispose());
+    assert_fails!(ticks.tick().await, Disposed);
+    assert_eq!(start.elapsed(), ms(4));
+    assert_fails!(ticks.tick().await, Disposed);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_setup_that_waits_for_ticks_does_not_hold_up_its_unload() {
+    let ((root, _), start) = (kernel(), Instant::now());
+    let fiber = root.plugin(|ctx: cordis::Context| async move {
+        let mut ticks = ctx.ticks(ms(10));
+        while ticks.tick().await.is_ok() {}
+        Ok(())
+    });
+    let ctx = fiber.context().unwrap();
+    fiber.dispose().await.unwrap();
+    assert_fails!(ctx.ticks(ms(10)).tick().await, Disposed);
+    assert_eq!(start.elapsed(), ms(0));
+}
+
+#[tokio::test]
+async fn ticks_are_an_effect_until_they_are_dropped() {
+    let (root, _) = kernel();
+    let ticks = root.ticks(ms(10));
+    assert_eq!(labels(&root.fiber()), ["ticks"]);
+    drop(ticks);
+    assert_eq!(labels(&root.fiber()), NOTHING);
+}
