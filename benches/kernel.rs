@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
-use dsh_core::cordis::{self, Context, Event, Fiber, FiberState, Inject, Next, Result, Root};
+use cordis::{Context, Event, Fiber, FiberState, Inject, Next, Result, Root};
 
 const WORKLOADS: [&str; 14] = [
     "emit_1",

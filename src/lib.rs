@@ -19,3 +19,7 @@ mod models {}
 
 #[doc = include_str!("../docs/sessions.md")]
 mod sessions {}
+
+#[cfg(feature = "testing")]
+#[doc = include_str!("../docs/testing-plugins.md")]
+mod testing_plugins {}

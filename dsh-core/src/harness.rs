@@ -137,7 +137,7 @@ impl Harness {
     }
 }
 
-type Extension = Box<dyn FnOnce(&Context) -> Context + Send + Sync>;
+type Extension = Arc<dyn Fn(&Context) -> Context + Send + Sync>;
 
 /// The plugins of a [`Harness`].
 ///
@@ -204,7 +204,8 @@ impl HarnessBuilder {
 
     /// Gives every tool `value`, which it takes as [`State<T>`].
     pub fn state<T: Send + Sync + 'static>(mut self, value: T) -> Self {
-        self.states.push(Box::new(|ctx| ctx.extend(State::new(value))));
+        let state = State::new(value);
+        self.states.push(Arc::new(move |ctx| ctx.extend(state.clone())));
         self
     }
 
@@ -257,6 +258,30 @@ impl HarnessBuilder {
                 Err(error)
             }
         }
+    }
+}
+
+/// The plugins, to be mounted elsewhere or given to `cordis::testing::check_plugins`.
+impl IntoIterator for HarnessBuilder {
+    type Item = BoxPlugin;
+    type IntoIter = std::vec::IntoIter<BoxPlugin>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        let Self { mut plugins, states, error, .. } = self;
+        if !states.is_empty() {
+            // Each is mounted below a plugin of its name, which adds the state to its context.
+            for plugin in &mut plugins {
+                let (inner, states) = (plugin.clone(), states.clone());
+                let mount = |ctx: Context| async move {
+                    states.iter().fold(ctx, |ctx, extend| extend(&ctx)).plugin(inner);
+                    Ok(())
+                };
+                *plugin = mount.named(plugin.name());
+            }
+        }
+        plugins
+            .extend(error.map(|error| (|_: Context| async { Err(error.into()) }).named("harness")));
+        plugins.into_iter()
     }
 }
 

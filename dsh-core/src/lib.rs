@@ -33,7 +33,7 @@ mod error;
 mod harness;
 pub mod model;
 pub mod system_prompt;
-#[cfg(feature = "testing")]
+#[cfg(feature = "scripted-model")]
 pub mod testing;
 pub mod tool;
 pub mod turn;

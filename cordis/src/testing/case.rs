@@ -37,7 +37,7 @@ pub enum Op {
     Yield(u8),
     /// Lets time pass.
     Wait(Duration),
-    /// Waits until nothing loads or unloads, and checks the invariants.
+    /// Waits until the actions have ended and nothing loads or unloads, and checks the invariants.
     Settle,
 }
 

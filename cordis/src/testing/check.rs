@@ -7,7 +7,7 @@ use proptest::strategy::ValueTree;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use serde::Serialize;
 
-use super::shrink::Shrinker;
+use super::shrink::{Shrinker, quietly};
 use super::simulator::Random;
 use super::{Case, Counterexample, Finding, FindingKind, Op, Probe, Shape, Simulator, world};
 use crate::plugin::raw_config;
@@ -177,8 +177,8 @@ impl Check {
         self
     }
 
-    /// A count of real resources, such as open sockets. Once the plugins have gone it must be what
-    /// it was before they came.
+    /// A count of real resources, such as open sockets. Once everything has unloaded it must be
+    /// no more than it was at the start.
     pub fn counter(mut self, name: impl Into<String>, count: impl Fn() -> usize + 'static) -> Self {
         self.counters.push((name.into(), Box::new(count)));
         self
@@ -259,8 +259,10 @@ impl Check {
             if let Err(finding) = self.run_case(&case) {
                 let mut shrinker =
                     Shrinker::new(case, finding, |case| self.run_case(case), self.on_tokio);
-                shrinker.simplify(tree);
-                shrinker.shorten();
+                quietly(|| {
+                    shrinker.simplify(tree);
+                    shrinker.shorten();
+                });
                 return Err(self.counterexample(shrinker.case, shrinker.finding, seed));
             }
         }

@@ -105,9 +105,10 @@ pub(super) async fn run(
     let (runtime, tasks) = Watched::new(runtime, case.schedule);
     let (evidence, fakes) = (SharedEvidence::default(), Fakes::default());
     let counts = || check.counters.iter().map(|(_, count)| count()).collect::<Vec<_>>();
+    let counted = counts();
     let mut world = World::new(check, runtime.clone(), &evidence, &fakes);
     world.restore_dependencies().await?;
-    let before = (world.effects(), counts(), tasks.lock().len(), other_tasks());
+    let before = (world.effects(), tasks.lock().len(), other_tasks());
 
     for op in &case.ops {
         world.apply(op).await?;
@@ -115,15 +116,10 @@ pub(super) async fn run(
     }
     world.dispose_plugins().await?;
     let still_open = || evidence.lock().unclosed().map_or(Ok(()), Err);
-    // Leaks are looked for before the dependencies restart, which could hide one.
-    let all_running = world.dependencies().iter().all(|member| member.live().is_some());
     world.eventually(|| still_open().and_then(|()| world.no_new_effect(&before.0))).await?;
     world
-        .eventually(|| no_new_task(&tasks, before.2, other_tasks().saturating_sub(before.3)))
+        .eventually(|| no_new_task(&tasks, before.1, other_tasks().saturating_sub(before.2)))
         .await?;
-    if all_running && !evidence.lock().failure_injected {
-        world.eventually(|| same_counts(check, &before.1, &counts())).await?;
-    }
     world.within("the shutdown", world.root.shutdown()).await?.ok();
     world.first_finding()?;
 
@@ -131,6 +127,7 @@ pub(super) async fn run(
     drop(world);
     let released = || {
         no_new_task(&tasks, 0, other_tasks())?;
+        same_counts(check, &counted, &counts())?;
         let held =
             fakes.lock().iter().find(|(_, is_held)| is_held()).map(|(name, _)| format!("`{name}`"));
         // Every context, fiber and effect handle holds the kernel, and that holds the runtime.
@@ -243,10 +240,6 @@ impl<'a> World<'a> {
         Self { check, root, evidence: evidence.clone(), members, actions: Vec::new() }
     }
 
-    fn dependencies(&self) -> &[Member] {
-        &self.members[self.check.plugins.len()..]
-    }
-
     fn first_finding(&self) -> Checked {
         self.evidence.lock().findings.first().cloned().map_or(Ok(()), Err)
     }
@@ -338,11 +331,14 @@ impl<'a> World<'a> {
         let (done, ended) = oneshot::channel();
         let (outcome, evidence) = (self.call("action", name, action), self.evidence.clone());
         self.actions.push((index, ended));
-        self.root.runtime().spawn(Box::pin(async move {
+        let mut action = Box::pin(async move {
             let finding = outcome.await.err();
             evidence.lock().findings.extend(finding);
             drop(done);
-        }));
+        });
+        if (&mut action).now_or_never().is_none() {
+            self.root.runtime().spawn(action);
+        }
     }
 
     fn call(
@@ -362,7 +358,12 @@ impl<'a> World<'a> {
         })
     }
 
-    async fn settle(&self) -> Checked {
+    async fn settle(&mut self) -> Checked {
+        for (index, ended) in std::mem::take(&mut self.actions) {
+            self.within(&format!("the action `{}`", self.check.actions[index].0), ended)
+                .await?
+                .ok();
+        }
         let ready = self.within("a load or an unload", self.root.fiber().ready()).await?;
         let undisturbed = self.members.iter().all(|member| member.mounted)
             && !self.evidence.lock().failure_injected;
@@ -381,11 +382,6 @@ impl<'a> World<'a> {
 
     async fn dispose_plugins(&mut self) -> Checked {
         self.members[..self.check.plugins.len()].iter_mut().for_each(Member::dispose);
-        for (index, ended) in std::mem::take(&mut self.actions) {
-            self.within(&format!("the action `{}`", self.check.actions[index].0), ended)
-                .await?
-                .ok();
-        }
         self.settle().await
     }
 

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, reason = "helpers fail their test as the test itself would")]
 
+mod compile_errors;
 mod config;
 mod contexts;
 mod diagnosis;
@@ -9,6 +10,7 @@ mod effects;
 mod events;
 mod fibers;
 mod forms;
+mod inspection;
 mod leases;
 mod observers;
 mod optional;
@@ -19,4 +21,6 @@ mod runtime;
 mod scopes;
 mod services;
 mod support;
+mod test_kit;
+mod threads;
 mod timers;

@@ -2,8 +2,10 @@
 
 mod agents;
 mod cancel;
+mod compile_errors;
 mod harness;
 mod inbox;
+mod lifecycles;
 mod loops;
 mod presets;
 mod requests;

@@ -4,6 +4,7 @@
 
 mod corpus;
 mod failures;
+mod lifecycles;
 mod replies;
 mod requests;
 mod server;
