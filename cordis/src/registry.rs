@@ -181,11 +181,16 @@ struct Entry<T> {
 
 impl<T: Send + Sync> Registration for Entry<T> {
     fn hide(&self) {
-        if self.leases.close()
+        // Closed only once removed, so that a second caller can't return while the name is taken.
+        if !self.leases.is_closed()
             && let Some(layers) = self.layers.upgrade()
         {
-            layers.edit(self.scope, |layer| layer.entries.remove(&self.name));
+            layers.edit(self.scope, |layer| {
+                layer.entries.get(&self.name).filter(|held| std::ptr::eq(&*held.0, self))?;
+                layer.entries.remove(&self.name)
+            });
         }
+        self.leases.close();
     }
 
     fn leases(&self) -> &Arc<Leases> {
