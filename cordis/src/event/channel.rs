@@ -115,8 +115,13 @@ struct Subscribers<C: ?Sized> {
 }
 
 impl<C: ?Sized> Channel<C> {
-    pub(super) fn insert(&self, subscriber: Arc<Subscriber<C>>) {
-        self.edit(|by_rank| by_rank.insert(subscriber.rank, subscriber));
+    /// Does nothing if an unload has hidden `subscriber` already.
+    pub(super) fn insert(&self, subscriber: &Arc<Subscriber<C>>) {
+        self.edit(|by_rank| {
+            if !subscriber.leases.is_closed() {
+                by_rank.insert(subscriber.rank, subscriber.clone());
+            }
+        });
     }
 
     fn remove(&self, rank: Rank) {

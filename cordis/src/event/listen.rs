@@ -169,6 +169,7 @@ impl Listen<'_> {
         let scope = if global { own.lineage().last().unwrap_or(own) } else { own };
         let order = ctx.kernel().next_id().cast_signed();
         let rank = (Reverse(priority), if prepend { -order } else { order });
+        let mut made = None;
         let added = ctx.register(Kind::Listener(&E::NAME, mode, priority), E::NAME, |effect| {
             let subscriber = Arc::new(Subscriber {
                 function: Some(call),
@@ -181,9 +182,11 @@ impl Listen<'_> {
                 leases: Leases::new(Frame::effect(&ctx.load, effect)),
                 channel: scope.channel::<E, C>().ok_or(())?,
             });
-            subscriber.channel.insert(subscriber.clone());
+            made = Some(subscriber.clone());
             Ok(Undo::Leased(subscriber))
         });
+        // Heard only once its effect is complete, or a `once` call could not dispose that.
+        made.inspect(|subscriber| subscriber.channel.insert(subscriber));
         added.unwrap_or_else(|()| Effect { load: ctx.load.clone(), id: 0 })
     }
 }
