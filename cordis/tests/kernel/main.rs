@@ -14,6 +14,7 @@ mod inspection;
 mod leases;
 mod observers;
 mod optional;
+mod overlaps;
 mod reentrancy;
 mod registry;
 mod root;
