@@ -16,9 +16,9 @@ pub(crate) fn expand(input: &DeriveInput) -> Result<TokenStream> {
     let mut mode = None;
     let mut cordis = crate::default_crate_path();
     for attribute in input.attrs.iter().filter(|attribute| attribute.path().is_ident("event")) {
-        attribute.parse_nested_meta(|meta| {
+        crate::parse_options(attribute.meta.require_list()?.tokens.clone(), |meta| {
             if meta.path.is_ident("name") {
-                name = Some(meta.value()?.parse()?);
+                name = Some(crate::parse_name(&meta)?);
             } else if meta.path.is_ident("crate") {
                 cordis = meta.value()?.parse()?;
             } else if mode.replace(parse_mode(&meta)?).is_some() {
@@ -59,7 +59,9 @@ fn parse_mode(meta: &ParseNestedMeta<'_>) -> Result<Mode> {
         }
         ("parallel", output) => (quote!(Parallel), output.or(Some(parse_quote!(())))),
         ("serial" | "bail" | "waterfall", None) => {
-            return Err(meta.error(format!("name the result's type: `{word}(Type)`")));
+            return Err(meta.error(format!(
+                "a `{word}` event has a result: name its type, as in `{word}(String)`"
+            )));
         }
         ("serial", output) => (quote!(Serial), output),
         ("bail", output) => (quote!(Bail), output),

@@ -1,28 +1,33 @@
 use proc_macro2::{Span, TokenStream};
 use quote::quote;
-use syn::parse::Parser;
 use syn::{Error, Item, ItemEnum, ItemStruct, LitStr, Result, parse_quote};
 
 pub(crate) fn expand(arguments: TokenStream, mut item: Item) -> Result<TokenStream> {
     let mut name: Option<LitStr> = None;
     let mut cordis = crate::default_crate_path();
-    syn::meta::parser(|meta| {
+    crate::parse_options(arguments, |meta| {
         if meta.path.is_ident("name") {
-            name = Some(meta.value()?.parse()?);
+            name = Some(crate::parse_name(&meta)?);
         } else if meta.path.is_ident("crate") {
             cordis = meta.value()?.parse()?;
         } else {
-            return Err(meta.error("expected `name = \"…\"` or `crate = path`"));
+            return Err(meta.error(
+                "unknown option of `#[service]`: expected `name = \"…\"` or `crate = path`",
+            ));
         }
         Ok(())
-    })
-    .parse2(arguments)?;
+    })?;
 
     let boxed_futures = quote!(#[#cordis::__private::async_trait]);
     let (attribute, keyword, ident, generics) = match &mut item {
+        Item::Impl(block) if block.trait_.is_none() => {
+            let message = "this `impl` is of no trait: remove `#[service]`, and put it on the type";
+            return Err(Error::new_spanned(&block.self_ty, message));
+        }
         Item::Impl(_) => {
+            let message = "the name goes on the trait: write a bare `#[service]` on its `impl`";
             return match name {
-                Some(name) => Err(Error::new(name.span(), "name the trait, not its `impl`")),
+                Some(name) => Err(Error::new(name.span(), message)),
                 None => Ok(quote!(#boxed_futures #item)),
             };
         }

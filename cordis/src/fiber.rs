@@ -113,7 +113,7 @@ impl Fiber {
     /// Valid config passes the [`ConfigUpdate`] hooks, and then restarts the fiber. In other states
     /// the config is stored, and checked by the next load.
     ///
-    /// A refusal goes to whoever awaits the result, and is otherwise reported.
+    /// A refusal goes to whoever awaits the result, and is otherwise reported as [`Stage::Setup`].
     #[track_caller]
     pub fn update(&self, config: impl Serialize) -> Settled {
         let (kernel, plugin, site) = (self.kernel.clone(), self.name(), Location::caller());

@@ -54,8 +54,10 @@ pub trait Plugin: Send + Sync + 'static {
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a plugin",
     label = "can't be mounted",
-    note = "a plugin is `async fn(ctx: Context, …) -> cordis::Result<()>`, or implements `Plugin`",
+    note = "a plugin is an `async fn` whose first parameter is `Context`, or implements `Plugin`",
     note = "each further parameter is `Inject<S>`, `Option<Inject<S>>` or `Config<T>`",
+    note = "that `S` must be marked `#[cordis::service]`, and that `T` derive `serde::Deserialize`",
+    note = "it returns `cordis::Result<()>`: end with `Ok(())`, and let `?` convert other errors",
     note = "a closure must name its parameters' types, and capture only `Clone + Send + Sync` values"
 )]
 pub trait IntoPlugin<M>: Sized {

@@ -25,6 +25,10 @@ pub trait Service: Send + Sync + 'static {
 }
 
 /// A service whose callers can adjust it with [`Context::intercept`].
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` has no settings to intercept",
+    note = "name their type: `impl cordis::Configurable for {Self} {{ type Config = …; }}`"
+)]
 pub trait Configurable: Service {
     /// The settings that a caller can adjust.
     type Config: 'static;

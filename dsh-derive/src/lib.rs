@@ -40,7 +40,7 @@ fn parse_options(tokens: TokenStream) -> Result<Options> {
             options.settings.extend(quote!(.timeout(#limit)));
         } else {
             let expected = "`name = \"…\"`, `read_only`, `parallel` or `timeout = Duration::…`";
-            return Err(meta.error(format!("expected {expected}")));
+            return Err(meta.error(format!("unknown option of `#[tool]`: expected {expected}")));
         }
         Ok(())
     })
@@ -71,9 +71,9 @@ fn take_parameter(input: &mut FnArg) -> Result<Parameter> {
         return Err(Error::new(input.span(), message));
     };
     if let Type::Reference(reference) = &*input.ty {
-        return Err(Error::new(
-            reference.span(),
-            "a tool owns its arguments: use `String` or `Vec`",
+        return Err(Error::new_spanned(
+            reference,
+            "a tool can't borrow its arguments: take an owned type, such as `String` for `&str` or `Vec<T>` for `&[T]`",
         ));
     }
     let name = match &*input.pat {
@@ -90,12 +90,16 @@ fn expand(options: TokenStream, mut function: ItemFn) -> Result<TokenStream> {
     let Options { name, core, settings } = parse_options(options)?;
     let ident = function.sig.ident.clone();
     if !function.sig.generics.params.is_empty() {
-        return Err(Error::new(function.sig.generics.span(), "a tool can't be generic"));
+        return Err(Error::new_spanned(
+            &function.sig.generics,
+            "a tool can't be generic, since the model gets one schema: name concrete types",
+        ));
     }
     let (docs, others): (Vec<_>, Vec<_>) =
         function.attrs.drain(..).partition(|attribute| attribute.path().is_ident("doc"));
     if docs.is_empty() {
-        let message = "describe the tool in a `///` comment: it is what the model reads";
+        let message =
+            "this tool has no description: add a `///` comment, which is what the model reads";
         return Err(Error::new(ident.span(), message));
     }
     function.attrs = others;
@@ -106,8 +110,8 @@ fn expand(options: TokenStream, mut function: ItemFn) -> Result<TokenStream> {
         function.sig.inputs.iter_mut().map(take_parameter).collect::<Result<_>>()?;
 
     // These names are hygienic, so that they can't hide the function's own.
-    let [schema, arguments, call, returned] = ["schema", "arguments", "call", "returned"]
-        .map(|name| syn::Ident::new(name, Span::mixed_site()));
+    let [schema, arguments, call] =
+        ["schema", "arguments", "call"].map(|name| syn::Ident::new(name, Span::mixed_site()));
     let values: Vec<_> = (0..parameters.len())
         .map(|index| format_ident!("value_{index}", span = Span::mixed_site()))
         .collect();
@@ -123,9 +127,13 @@ fn expand(options: TokenStream, mut function: ItemFn) -> Result<TokenStream> {
             #call.agent().context().runtime().blocking(move || #ident(#(#values),*)).await?
         },
     };
-    let convert = quote_spanned! {function.sig.output.span()=>
-        (&#returned).return_kind().convert(#returned)
+    // An error about the returned value should point at its type.
+    let output = match &function.sig.output {
+        syn::ReturnType::Type(_, ty) => ty.span(),
+        syn::ReturnType::Default => ident.span(),
     };
+    let returned = syn::Ident::new("returned", output);
+    let convert = quote_spanned!(output=> (&#returned).return_kind().convert(#returned));
     Ok(quote! {
         #(#docs)*
         #visibility fn #ident() -> #core::Tool {

@@ -3,7 +3,8 @@ use crate::{BoxFuture, Error, Result};
 
 /// What user code with no value may return: `()`, or a `Result<(), E>`.
 #[diagnostic::on_unimplemented(
-    message = "`{Self}` is not `()` or `Result<(), E>`",
+    message = "nothing would receive this `{Self}`",
+    label = "must give `()` or `Result<(), E>`",
     note = "end the body with `;` to discard its value"
 )]
 pub trait Outcome: 'static {
@@ -23,12 +24,25 @@ impl<E: Into<Error> + 'static> Outcome for Result<(), E> {
     }
 }
 
+/// An async listener, which is cloned for each call. It is asked of `(F,)`, because for `F` itself
+/// the compiler would show the message of `Listener` instead of this one.
+#[diagnostic::on_unimplemented(
+    message = "this async listener captures a value that is not `Clone + Send + Sync`",
+    label = "is cloned for each call",
+    note = "put what the calls share in an `Arc`, with a `Mutex` inside if they change it"
+)]
+pub trait Reusable: Clone + Send + Sync + 'static {}
+
+#[diagnostic::do_not_recommend]
+impl<F: Clone + Send + Sync + 'static> Reusable for (F,) {}
+
 /// A disposer or a timer's callback: a closure with no parameters, sync or async, that returns `()`
 /// or a `Result<(), E>`. `M` only tells those forms apart.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a disposer or a timer's callback",
+    label = "expected a closure with no parameters",
     note = "write `move || {{ … }}` or `move || async move {{ … }}`, returning `()` or `Result<(), E>`",
-    note = "the body given to `ctx.effect` must return such a closure"
+    note = "the body given to `ctx.effect` must end with such a closure, which undoes it"
 )]
 pub trait Callback<M>: Send + 'static {
     /// Runs the synchronous part, and returns the rest.

@@ -17,7 +17,7 @@ use std::task::{self as std_task, Poll, ready};
 use futures_channel::oneshot::{self, Receiver};
 
 pub use callback::Callback;
-pub(crate) use callback::Outcome;
+pub(crate) use callback::{Outcome, Reusable};
 pub use listing::{EffectInfo, EffectKind};
 pub use steps::{Staged, Steps};
 pub use ticks::Ticks;

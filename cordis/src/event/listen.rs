@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::channel::Subscriber;
 use super::{Bail, Emit, Event, Mode, Next, Parallel, Serial, Waterfall};
-use crate::effect::Outcome;
+use crate::effect::{Outcome, Reusable};
 use crate::kernel::{Frame, Kind, Undo};
 use crate::lease::Leases;
 use crate::{BoxFuture, Context, Effect, Result};
@@ -20,12 +20,14 @@ pub(super) type WaterfallFn<E> =
 /// A function that fits the mode of the event `E`; the [module](super) lists the forms. `M` only
 /// tells them apart.
 #[diagnostic::on_unimplemented(
-    message = "`{Self}` does not fit the mode of the event it listens to",
+    message = "this listener's signature does not fit the mode of its event",
     label = "not a listener",
-    note = "emit: `|event: &E| {{ … }}`; bail: `|event: &E| -> Option<Answer>`",
-    note = "parallel: `|event: E| async move {{ Ok(output) }}`; serial: `|event: E| async move {{ Ok(None) }}`",
-    note = "waterfall: `|event: E, next: Next<E>| async move {{ next.run(event).await }}`",
-    note = "name the parameters' types; an async listener may capture only `Clone + Send + Sync` values"
+    note = "the event `E` must derive `cordis::Event`; write the form for the mode in its `#[event(…)]`:",
+    note = "emit (the default): `|event: &E| {{ … }}`, not async",
+    note = "bail:               `|event: &E| Some(answer)`, not async",
+    note = "parallel:           `|event: E| async move {{ Ok(output) }}`",
+    note = "serial:             `|event: E| async move {{ Ok(Some(answer)) }}`",
+    note = "waterfall:          `|event: E, next: Next<E>| async move {{ next.run(event).await }}`"
 )]
 pub trait Listener<E, M>: Sized {
     #[doc(hidden)]
@@ -82,43 +84,46 @@ where
     }
 }
 
-#[diagnostic::do_not_recommend]
 impl<F, E, Fut> Listener<E, (form::Parallel, Fut)> for F
 where
-    F: FnOnce(E) -> Fut + Clone + Send + Sync + 'static,
+    F: FnOnce(E) -> Fut,
+    (F,): Reusable,
     E: Parallel,
     Fut: Future<Output = Result<E::Output>> + Send + 'static,
 {
     fn subscribe(self, listen: Listen<'_>) -> Effect {
+        let listener = (self,);
         listen.add::<E, AsyncFn<E, E::Output>>(
             Mode::Parallel,
-            Box::new(move |event| Box::pin(self.clone()(event))),
+            Box::new(move |event| Box::pin(listener.clone().0(event))),
         )
     }
 }
 
-#[diagnostic::do_not_recommend]
 impl<F, E, Fut> Listener<E, (form::Serial, Fut)> for F
 where
-    F: FnOnce(E) -> Fut + Clone + Send + Sync + 'static,
+    F: FnOnce(E) -> Fut,
+    (F,): Reusable,
     E: Serial,
     Fut: Future<Output = Result<Option<E::Output>>> + Send + 'static,
 {
     fn subscribe(self, listen: Listen<'_>) -> Effect {
-        let call = move |event| Box::pin(self.clone()(event)) as _;
+        let listener = (self,);
+        let call = move |event| Box::pin(listener.clone().0(event)) as _;
         listen.add::<E, AsyncFn<E, Option<E::Output>>>(Mode::Serial, Box::new(call))
     }
 }
 
-#[diagnostic::do_not_recommend]
 impl<F, E, Fut> Listener<E, (form::Waterfall, Fut)> for F
 where
-    F: FnOnce(E, Next<E>) -> Fut + Clone + Send + Sync + 'static,
+    F: FnOnce(E, Next<E>) -> Fut,
+    (F,): Reusable,
     E: Waterfall,
     Fut: Future<Output = Result<E::Output>> + Send + 'static,
 {
     fn subscribe(self, listen: Listen<'_>) -> Effect {
-        let call = move |event, next| Box::pin(self.clone()(event, next)) as _;
+        let listener = (self,);
+        let call = move |event, next| Box::pin(listener.clone().0(event, next)) as _;
         listen.add::<E, WaterfallFn<E>>(Mode::Waterfall, Box::new(call))
     }
 }

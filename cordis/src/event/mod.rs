@@ -60,14 +60,18 @@ pub trait Event: Send + Sized + 'static {
 /// An event for [`Context::emit`](crate::Context::emit).
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not an `emit` event",
-    note = "dispatch it with the method that its `#[event(…)]` names: `parallel`, `serial`, `bail` or `waterfall`"
+    label = "can't be dispatched with `emit`",
+    note = "an event has one mode: dispatch it with the method that its `#[event(…)]` names",
+    note = "for `emit`, declare it with `#[derive(cordis::Event)] #[event(name = \"…\", emit)]`"
 )]
 pub trait Emit: Event {}
 
 /// An event for [`Context::bail`](crate::Context::bail).
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a `bail` event",
-    note = "dispatch it with the method that its `#[event(…)]` names, or declare it `bail(Answer)`"
+    label = "can't be dispatched with `bail`",
+    note = "an event has one mode: dispatch it with the method that its `#[event(…)]` names",
+    note = "for `bail`, declare it with `#[derive(cordis::Event)] #[event(name = \"…\", bail(Answer))]`"
 )]
 pub trait Bail: Event {
     /// A listener's answer.
@@ -77,7 +81,9 @@ pub trait Bail: Event {
 /// An event for [`Context::parallel`](crate::Context::parallel). Each listener gets a clone.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a `parallel` event",
-    note = "dispatch it with the method that its `#[event(…)]` names, or declare it `parallel`"
+    label = "can't be dispatched with `parallel`",
+    note = "an event has one mode: dispatch it with the method that its `#[event(…)]` names",
+    note = "for `parallel`, declare it with `#[derive(cordis::Event)] #[event(name = \"…\", parallel)]`"
 )]
 pub trait Parallel: Event + Clone {
     /// What each listener returns.
@@ -87,7 +93,9 @@ pub trait Parallel: Event + Clone {
 /// An event for [`Context::serial`](crate::Context::serial). Each listener gets a clone.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a `serial` event",
-    note = "dispatch it with the method that its `#[event(…)]` names, or declare it `serial(Answer)`"
+    label = "can't be dispatched with `serial`",
+    note = "an event has one mode: dispatch it with the method that its `#[event(…)]` names",
+    note = "for `serial`, declare it with `#[derive(cordis::Event)] #[event(name = \"…\", serial(Answer))]`"
 )]
 pub trait Serial: Event + Clone {
     /// A listener's answer.
@@ -97,7 +105,9 @@ pub trait Serial: Event + Clone {
 /// An event for [`Context::waterfall`](crate::Context::waterfall).
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a `waterfall` event",
-    note = "dispatch it with the method that its `#[event(…)]` names, or declare it `waterfall(Output)`"
+    label = "can't be dispatched with `waterfall`",
+    note = "an event has one mode: dispatch it with the method that its `#[event(…)]` names",
+    note = "for `waterfall`, declare it with `#[derive(cordis::Event)] #[event(name = \"…\", waterfall(Output))]`"
 )]
 pub trait Waterfall: Event {
     /// What the terminal and each listener return.

@@ -204,6 +204,7 @@ impl fmt::Debug for Tool {
 /// A [`Tool`], or a function marked [`#[tool]`](macro@crate::tool).
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a tool",
+    label = "needs `#[tool]`",
     note = "put `#[tool]` on the function, or wrap a closure in `Tool::new(name, description, closure)`"
 )]
 pub trait IntoTool {
@@ -218,11 +219,45 @@ impl IntoTool for Tool {
 }
 
 #[diagnostic::do_not_recommend]
-impl<F: FnOnce() -> Tool> IntoTool for F {
+impl<F> IntoTool for F
+where
+    Function<F>: MakesTool,
+{
     fn into_tool(self) -> Tool {
-        self()
+        Function(self).make()
     }
 }
+
+/// `FnOnce() -> Tool`, by a detour. With one impl to try, the compiler would tell a function without
+/// `#[tool]` to take no arguments. With two that both fail, it gives the note on [`IntoTool`].
+mod marked {
+    use super::Tool;
+
+    #[derive(Debug)]
+    pub struct Function<F>(pub F);
+
+    pub trait MakesTool {
+        fn make(self) -> Tool;
+    }
+
+    impl<F: FnOnce() -> Tool> MakesTool for Function<F> {
+        fn make(self) -> Tool {
+            self.0()
+        }
+    }
+
+    pub trait Never: Into<Tool> {}
+
+    impl<F> MakesTool for Function<F>
+    where
+        Self: Never,
+    {
+        fn make(self) -> Tool {
+            self.into()
+        }
+    }
+}
+use marked::{Function, MakesTool};
 
 /// The body of a closure tool, with arguments `A`. `M` only tells the forms apart.
 #[diagnostic::on_unimplemented(
