@@ -8,6 +8,9 @@ mod readme {}
 #[doc = include_str!("../docs/agents.md")]
 mod agents {}
 
+#[doc = include_str!("../docs/kernel.md")]
+mod kernel {}
+
 #[doc = include_str!("../docs/tools.md")]
 mod tools {}
 
