@@ -85,7 +85,8 @@ impl Leases {
     }
 }
 
-/// Proof that a registration is in use. See [`Registered::lease`](crate::Registered::lease).
+/// Proof that a registration is in use. See [`Registered::lease`](crate::Registered::lease) and
+/// [`Context::lease`](crate::Context::lease).
 ///
 /// Its plugin's unload waits until the lease is dropped or the
 /// [deadline](crate::RootBuilder::unload_deadline) passes.

@@ -6,10 +6,11 @@ use std::panic::Location;
 use std::sync::{Arc, Weak};
 
 use crate::context::{Env, Overrides};
-use crate::kernel::{FiberId, Kind, Load, Phase, Undo};
+use crate::kernel::{FiberId, Frame, Kind, Load, Phase, Undo};
+use crate::lease::{Leases, Registration};
 use crate::sync::{AtomicU8, AtomicU64, AtomicUsize, Mutex, Ordering::SeqCst, RwLock};
 use crate::util::{Ledger, TypeMap, opaque_debug};
-use crate::{Context, Effect, Error, KernelError, Stage};
+use crate::{Context, Effect, Error, KernelError, Lease, Stage};
 
 /// A type, usually a `dyn Trait`, that one plugin provides and others depend on.
 ///
@@ -134,6 +135,8 @@ pub(crate) struct Provision {
     pub(crate) location: &'static Location<'static>,
     /// The loads bound to it.
     pub(crate) holders: AtomicUsize,
+    /// The calls in flight that looked it up.
+    leases: Arc<Leases>,
     pub(crate) test: Option<ReadinessTest>,
     /// Renewed whenever the test may give other answers.
     pub(crate) test_version: AtomicU64,
@@ -163,6 +166,16 @@ impl Provision {
     #[inline]
     fn value<S: Service + ?Sized>(&self) -> Option<Arc<S>> {
         self.value.downcast_ref().cloned()
+    }
+}
+
+impl Registration for Provision {
+    fn hide(&self) {
+        self.leases.close();
+    }
+
+    fn leases(&self) -> &Arc<Leases> {
+        &self.leases
     }
 }
 
@@ -236,19 +249,21 @@ impl Context {
         test: Option<ReadinessTest>,
     ) -> Result<Readiness, KernelError> {
         let id = self.kernel().next_id();
-        let provision = Arc::new(Provision {
-            id,
-            slot: self.env.slot(key).clone(),
-            owner: self.load.fiber,
-            location: Location::caller(),
-            holders: AtomicUsize::new(0),
-            test,
-            test_version: AtomicU64::new(id),
-            visibility: AtomicU8::new(Visibility::Hidden as u8),
-            value,
-        });
-        let weak = Arc::downgrade(&provision);
-        let effect = self.register(Kind::Service(id), key.name, |_| {
+        let (location, mut weak) = (Location::caller(), Weak::new());
+        let effect = self.register(Kind::Service(id), key.name, |effect| {
+            let provision = Arc::new(Provision {
+                id,
+                slot: self.env.slot(key).clone(),
+                owner: self.load.fiber,
+                location,
+                holders: AtomicUsize::new(0),
+                leases: Leases::new(Frame::effect(&self.load, effect)),
+                test,
+                test_version: AtomicU64::new(id),
+                visibility: AtomicU8::new(Visibility::Hidden as u8),
+                value,
+            });
+            weak = Arc::downgrade(&provision);
             self.kernel().apply(|graph| graph.install(&provision))?;
             Ok::<_, KernelError>(Undo::Service(provision))
         })?;
@@ -261,11 +276,20 @@ impl Context {
     /// unload while the caller still holds the value.
     #[inline]
     pub fn get<S: Service + ?Sized>(&self) -> Option<Arc<S>> {
-        let slot = self.env.slot(ServiceKey::of::<S>());
-        match self.load.lineage().find_map(|load| load.binding(slot)) {
-            Some(bound) => bound.value(),
-            None => self.visible(slot)?.value(),
-        }
+        self.find(ServiceKey::of::<S>())?.value()
+    }
+
+    /// Like [`get`](Self::get), for one piece of work. The service's effect is not undone, nor any
+    /// older one of its provider, until the [`Lease`] is dropped or the unload's deadline passes.
+    pub fn lease<S: Service + ?Sized>(&self) -> Option<(Arc<S>, Lease)> {
+        let provision = self.find(ServiceKey::of::<S>())?;
+        Some((provision.value()?, provision.leases.acquire()?))
+    }
+
+    #[inline]
+    fn find(&self, key: ServiceKey) -> Option<Arc<Provision>> {
+        let slot = self.env.slot(key);
+        self.load.lineage().find_map(|load| load.binding(slot)).or_else(|| self.visible(slot))
     }
 
     fn visible(&self, slot: &Slot) -> Option<Arc<Provision>> {

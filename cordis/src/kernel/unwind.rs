@@ -6,6 +6,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 
+use futures_util::future::OptionFuture;
 use smallvec::SmallVec;
 
 use super::load::Effects;
@@ -142,7 +143,12 @@ impl Load {
             Undo::Leased(registration) => Error::catch(|| self.retire(id, registration, site)),
             Undo::Service(provision) => Error::catch(move || {
                 let released = self.kernel.apply(|graph| graph.uninstall(&provision));
-                Ok(released.map(|released| Box::pin(async { released.await.or(Ok(())) }) as _))
+                let Some(released) = released else { return self.retire(id, provision, site) };
+                let load = self.clone();
+                Ok(Some(Box::pin(async move {
+                    released.await.ok();
+                    OptionFuture::from(load.retire(id, provision, site)?).await.unwrap_or(Ok(()))
+                })))
             }),
         };
         let mut work = match rest {

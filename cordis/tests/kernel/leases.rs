@@ -165,3 +165,24 @@ async fn an_overdue_disposer_is_reported_once_and_still_awaited() {
     assert_eq!(gone.await.unwrap(), Disposed);
     assert_eq!(log.take(), ["flush starts", "flush ends"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_leased_service_is_hidden_at_once_and_outlives_the_lease() {
+    #[cordis::service(name = "pool")]
+    struct Pool;
+
+    let ((root, _), log) = (kernel(), Log::default());
+    let (fiber, ctx) = host(&root);
+    ctx.defer(log.note("closed"));
+    ctx.provide(std::sync::Arc::new(Pool)).unwrap();
+    let (_pool, lease) = root.lease::<Pool>().unwrap();
+    let disposed = fiber.dispose();
+    idle().await;
+    assert_eq!(
+        (fiber.state(), root.lease::<Pool>().is_none(), log.take().len()),
+        (Unloading, true, 0)
+    );
+    drop(lease);
+    assert_eq!(disposed.await.unwrap(), Disposed);
+    assert_eq!(log.take(), ["closed"]);
+}

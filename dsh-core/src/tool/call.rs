@@ -1,12 +1,15 @@
 use std::any::type_name;
 use std::fmt;
+use std::future::pending;
 use std::ops::Deref;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cordis::{CancelToken, Inject, Result, Service};
+use cordis::{CancelToken, Inject, Lease, Result, Service};
 use dsh_session::event::ToolProgress;
 use dsh_session::{CallId, Failure, LogEvent, ToolCall};
+use futures_util::future::{Either, poll_immediate, select, select_all};
 use parking_lot::Mutex;
 use serde_json::Value;
 
@@ -30,6 +33,8 @@ struct Shared {
     read_only: bool,
     /// How many reports were logged, and when the last was.
     reports: Mutex<(u32, Duration)>,
+    /// Those of the services that its parameters took.
+    leases: Mutex<Vec<Lease>>,
 }
 
 impl Call {
@@ -40,7 +45,35 @@ impl Call {
         read_only: bool,
     ) -> Self {
         let (turn, token, reports) = (turn.clone(), turn.token.child(), Mutex::default());
-        Self(Arc::new(Shared { call, arguments, turn, token, read_only, reports }))
+        Self(Arc::new(Shared {
+            call,
+            arguments,
+            turn,
+            token,
+            read_only,
+            reports,
+            leases: Mutex::default(),
+        }))
+    }
+
+    /// Runs the tool's body, holding the services that it took. `None` if a provider's unload ran out
+    /// of patience first.
+    pub(super) async fn holding_services<T>(&self, body: impl Future<Output = T>) -> Option<T> {
+        // The body takes its parameters in its first poll.
+        let mut body = pin!(body);
+        let first = poll_immediate(&mut body).await;
+        let leases = std::mem::take(&mut *self.0.leases.lock());
+        if first.is_some() {
+            return first;
+        }
+        if leases.is_empty() {
+            return Some(body.await);
+        }
+        let cancelled = leases.iter().map(|lease| Box::pin(lease.run(pending::<()>())));
+        match select(body, select_all(cancelled)).await {
+            Either::Left((output, _)) => Some(output),
+            Either::Right(_) => None,
+        }
     }
 
     pub(super) fn raw(&self) -> &ToolCall {
@@ -125,7 +158,7 @@ impl fmt::Debug for Call {
 /// | [`Call`] | the call: its id, progress and cancellation |
 /// | [`LocalAgent`] | the calling agent |
 /// | [`CancelToken`] | the call's cancellation |
-/// | [`Inject<S>`] | a service, found for each call in the calling agent's context |
+/// | [`Inject<S>`] | a service, found for each call in the calling agent's context, and leased for it |
 /// | [`State<T>`] | a value of the host's |
 /// | [`With<T>`] | a value that came with the prompt |
 ///
@@ -167,7 +200,9 @@ fn require<T>(found: Option<T>, what: impl FnOnce() -> String) -> Result<T> {
 
 impl<S: Service + ?Sized> FromCall for Option<Inject<S>> {
     fn from_call(call: &Call) -> Result<Self> {
-        Ok(call.agent().context().get().map(Inject))
+        let (service, lease) = call.agent().context().lease().unzip();
+        call.0.leases.lock().extend(lease);
+        Ok(service.map(Inject))
     }
 }
 

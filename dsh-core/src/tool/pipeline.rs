@@ -76,9 +76,9 @@ async fn run_body(call: &Call, tool: Registered<Tool>, lease: Lease) -> ToolOutp
         if own.cancellation().is_cancelled() {
             return Ok(not_dispatched());
         }
-        match lease.run(async { body(own.clone()).await }).await {
-            Ok(output) => Ok(output.unwrap_or_else(failed)),
-            Err(Interrupted::Unloaded) => {
+        match lease.run(own.holding_services(async { body(own.clone()).await })).await {
+            Ok(Some(output)) => Ok(output.unwrap_or_else(failed)),
+            Ok(None) | Err(Interrupted::Unloaded) => {
                 own.cancellation().cancel();
                 Ok(abandoned(ErrorCode::Aborted, "was unloaded"))
             }

@@ -142,3 +142,28 @@ async fn progress_reaches_the_run_thinned_and_never_the_model() {
     let log = rig.agent.log().await.unwrap();
     assert_eq!(log.records().filter(|r| matches!(r.event, LogEvent::ToolProgress(_))).count(), 101);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_provider_waits_for_the_call_that_took_its_service_until_the_deadline() {
+    /// Lingers.
+    #[tool]
+    async fn linger(seconds: u64, place: Inject<Place>) -> &'static str {
+        tokio::time::sleep(ms(seconds * 1000)).await;
+        place.0.0
+    }
+    let gone = "The tool was unloaded. It may have done part of its work, so check before you try it again.";
+    for (seconds, waited, answer) in [(3, 3, ok("Oslo")), (60, 10, error(ErrorCode::Aborted, gone))]
+    {
+        let rig =
+            Rig::new(call("linger", json!({ "seconds": seconds })), |agent| agent.tool(linger))
+                .await;
+        let provided = rig.harness.context().provide(Arc::new(Place("Oslo"))).unwrap();
+        let withdraw = async {
+            let started = tokio::time::Instant::now();
+            tokio::time::sleep(ms(1)).await;
+            provided.dispose().await.unwrap();
+            started.elapsed().as_secs()
+        };
+        assert_eq!(tokio::join!(rig.run(), withdraw), (vec![answer], waited));
+    }
+}
