@@ -114,13 +114,11 @@ pub enum KernelError {
     #[error("{}", lines(.0))]
     NotReady(Vec<Diagnosis>),
     /// Config does not fit the plugin's [`Config`](crate::Config) type.
-    #[error("invalid config at `{path}`: {message}")]
-    InvalidConfig {
-        /// The path of the bad field, or `.` for the whole.
-        path: String,
-        /// What is wrong with it.
-        message: String,
-    },
+    ///
+    /// It holds each bad field's path (`.` for the whole) and what is wrong with it, up to sixteen.
+    /// A field that is only missing is named once its siblings are right.
+    #[error("invalid config {}", fields(.0))]
+    InvalidConfig(Vec<(String, String)>),
     /// A hook refused a config update.
     #[error("the config update was refused: {0}")]
     Vetoed(Error),
@@ -150,6 +148,10 @@ pub enum KernelError {
     /// Listeners of a parallel event failed. The errors are in listener order.
     #[error("{}", lines(.0))]
     Listeners(Vec<Error>),
+}
+
+fn fields(bad: &[(String, String)]) -> String {
+    bad.iter().map(|(path, why)| format!("at `{path}`: {why}")).collect::<Vec<_>>().join("; ")
 }
 
 fn lines(items: &[impl fmt::Display]) -> String {

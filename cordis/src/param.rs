@@ -6,9 +6,12 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use serde_path_to_error::Segment;
 use smallvec::SmallVec;
 
 use crate::{Context, KernelError, Result, Service, ServiceKey};
+
+const MOST_BAD_FIELDS: usize = 16;
 
 pub(crate) type ConfigCheck = fn(&Value) -> Result<(), KernelError>;
 
@@ -120,12 +123,33 @@ impl<T> Deref for Config<T> {
 impl<T: DeserializeOwned> Config<T> {
     fn read(raw: &Value) -> Result<T, KernelError> {
         let empty = Value::Object(serde_json::Map::new());
-        serde_path_to_error::deserialize(if raw.is_null() { &empty } else { raw }).map_err(
-            |error| KernelError::InvalidConfig {
-                path: error.path().to_string(),
-                message: error.into_inner().to_string(),
-            },
-        )
+        let raw = if raw.is_null() { &empty } else { raw };
+        T::deserialize(raw).map_err(|_| KernelError::InvalidConfig(Self::bad_fields(raw.clone())))
+    }
+
+    /// Serde stops at the first bad field, so each is taken out in turn to show the next.
+    fn bad_fields(mut raw: Value) -> Vec<(String, String)> {
+        let (mut found, mut removed) = (Vec::new(), Vec::new());
+        while found.len() < MOST_BAD_FIELDS
+            && let Err(error) = serde_path_to_error::deserialize::<_, T>(&raw)
+        {
+            let keys = error.path().iter().map_while(|segment| match segment {
+                Segment::Map { key } => Some(key.clone()),
+                _ => None,
+            });
+            let mut keys: Vec<_> = keys.collect();
+            // A value that has lost a field may well be refused for that, which is no news.
+            if !removed.iter().any(|gone: &Vec<_>| gone.starts_with(&keys)) {
+                found.push((error.path().to_string(), error.inner().to_string()));
+            }
+            removed.push(keys.clone());
+            let last = keys.pop();
+            let parent = keys.iter().try_fold(&mut raw, |value, key| value.get_mut(key));
+            if last.and_then(|last| parent?.as_object_mut()?.remove(&last)).is_none() {
+                break;
+            }
+        }
+        found
     }
 }
 

@@ -116,10 +116,8 @@ pub trait IntoPlugin<M>: Sized {
 pub(crate) type RawConfig = Result<Value, KernelError>;
 
 pub(crate) fn raw_config(config: impl Serialize) -> RawConfig {
-    serde_json::to_value(config).map_err(|error| KernelError::InvalidConfig {
-        path: ".".into(),
-        message: error.to_string(),
-    })
+    serde_json::to_value(config)
+        .map_err(|error| KernelError::InvalidConfig(vec![(".".into(), error.to_string())]))
 }
 
 pub(crate) trait Setup: Send + Sync {

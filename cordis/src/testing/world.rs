@@ -194,6 +194,10 @@ fn judge(report: &Report, failure_injected: bool) -> Option<Finding> {
     let kind = match report.error.downcast_ref() {
         Some(KernelError::Overdue { .. } | KernelError::Deadlock) => FindingKind::Hang,
         Some(KernelError::Panicked(_)) => FindingKind::Error,
+        Some(KernelError::Vetoed(why)) => match why.downcast_ref() {
+            Some(KernelError::Panicked(_)) => FindingKind::Error,
+            _ => return None,
+        },
         Some(KernelError::Disposed | KernelError::Inactive | KernelError::InvalidConfig { .. }) => {
             return None;
         }

@@ -57,6 +57,29 @@ async fn invalid_config_fails_the_load_without_a_setup_once_dependencies_are_the
 }
 
 #[tokio::test]
+async fn invalid_config_names_each_bad_field() {
+    #[derive(serde::Deserialize)]
+    #[allow(dead_code, reason = "only reading them matters")]
+    struct Settings {
+        limits: std::collections::BTreeMap<String, u8>,
+        name: String,
+        nested: Option<Box<Settings>>,
+        verbose: bool,
+    }
+    let (root, _) = kernel();
+    let plugin = |_: cordis::Context, _: cordis::Config<Settings>| async { Ok(()) };
+    let nested = json!({ "limits": {}, "name": 1, "verbose": true });
+    let config = json!({ "limits": { "a": -1, "b": 1, "c": "x" }, "name": "n", "nested": nested, "verbose": 0 });
+    let Err(cordis::KernelError::Failed { error, .. }) = root.plugin(plugin.config(config)).await
+    else {
+        panic!("the load fails");
+    };
+    let Some(InvalidConfig(fields)) = error.downcast_ref() else { panic!("{error}") };
+    let paths: Vec<_> = fields.iter().map(|(path, _)| path).collect();
+    assert_eq!(paths, ["limits.a", "limits.c", "nested.name", "verbose"]);
+}
+
+#[tokio::test]
 async fn a_restart_loads_with_the_latest_accepted_config() {
     let (root, _) = kernel();
     let (fiber, log) = running(&root);

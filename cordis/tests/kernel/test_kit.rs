@@ -172,6 +172,15 @@ fn a_bad_config_is_shrunk_to_its_threshold_and_an_invalid_one_is_no_fault() {
 }
 
 #[test]
+fn a_veto_of_an_update_is_no_fault() {
+    let plugin = |ctx: Context, _: Config<u8>| async move {
+        ctx.on(|_: cordis::ConfigUpdate, _: cordis::Next<_>| async { Err("not now".into()) });
+        Ok(())
+    };
+    assert!(check_plugin(plugin).config(0..9u8).try_run().is_ok());
+}
+
+#[test]
 fn an_error_fails_the_check_unless_it_is_tolerated() {
     let plugin = |_: Context| async { Err("offline".into()) };
     assert_eq!(found(check_plugin(plugin)).0, FindingKind::Error);

@@ -155,7 +155,7 @@ impl<'t> Step<'t> {
         reply
     }
 
-    /// Runs the calls of this step's reply through the [pipeline](crate::tool), and returns their
+    /// Runs the calls of this step's reply through the [pipeline](mod@crate::tool), and returns their
     /// results in call order. A tool's failure is a result, not an error.
     ///
     /// No call runs twice: if the future is dropped, those that had started are reported to the
