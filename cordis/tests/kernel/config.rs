@@ -74,7 +74,9 @@ async fn invalid_config_names_each_bad_field() {
     else {
         panic!("the load fails");
     };
-    let Some(InvalidConfig(fields)) = error.downcast_ref() else { panic!("{error}") };
+    let Some(cordis::KernelError::InvalidConfig(fields)) = error.downcast_ref() else {
+        panic!("{error}")
+    };
     let paths: Vec<_> = fields.iter().map(|(path, _)| path).collect();
     assert_eq!(paths, ["limits.a", "limits.c", "nested.name", "verbose"]);
 }
