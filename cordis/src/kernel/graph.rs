@@ -32,6 +32,8 @@ pub(crate) struct Graph {
     /// Disposals of single provisions, waiting for the last dependent to let go.
     pub(super) releases: HashMap<u64, Sender<()>>,
     pub(super) reloads: Reloads,
+    /// How many fibers are loading or unloading, plus the readiness tests yet to answer.
+    pub(super) busy: usize,
     /// Where lifecycle listeners register.
     pub(super) root_scope: Arc<ScopeNode>,
     notices: VecDeque<Notice>,
@@ -49,6 +51,7 @@ impl Graph {
             jobs: Jobs::new(),
             releases: HashMap::new(),
             reloads: Reloads::default(),
+            busy: 0,
             root_scope,
             notices: VecDeque::new(),
             announcing: false,
@@ -203,13 +206,21 @@ impl Graph {
 
     /// Moves every dirty fiber, and returns the work to do outside the lock.
     pub(super) fn settle(&mut self) -> Jobs {
-        while let Some(id) = self.dirty.pop_front() {
+        while let Some(id) = self.next_dirty() {
             if self.get(id).is_some() {
                 self.advance(id);
                 self.wake_if_settled(id);
             }
         }
         mem::take(&mut self.jobs)
+    }
+
+    fn next_dirty(&mut self) -> Option<FiberId> {
+        if self.dirty.is_empty() && self.busy == 0 && !self.announcing {
+            // Any wave of reloads is over, so only a cycle that exists may keep a service absent.
+            self.forget_reloads();
+        }
+        self.dirty.pop_front()
     }
 
     fn advance(&mut self, id: FiberId) {
@@ -258,6 +269,9 @@ impl Graph {
     }
 
     fn load_or_wait(&mut self, id: FiberId, wish: Wish) {
+        if self.nodes[id.index].error.is_some() {
+            self.remember_reload(id, &wish);
+        }
         let error = self.nodes[id.index].error.take();
         error.into_iter().for_each(|error| self.discard(error));
         let (Wish::Load(providers), false) = (wish, self.parent_is_leaving(id)) else {
@@ -316,6 +330,8 @@ impl Graph {
         if LevelFilter::current() >= LevelFilter::DEBUG {
             self.jobs.push(Job::Trace(node.name.clone(), from, to));
         }
+        self.busy += usize::from(matches!(to, Loading | Unloading));
+        self.busy -= usize::from(matches!(from, Loading | Unloading));
         self.announce(Notice::Changed(id, from, to));
     }
 

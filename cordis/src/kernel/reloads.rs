@@ -2,7 +2,7 @@
 //!
 //! A fiber that reloads has no bindings, and its dependents load without it meanwhile. So a wave of
 //! reloads can circle a ring although the bindings never form a cycle. The graph therefore remembers
-//! whom each fiber in such a wave leaned on, until something from outside changes the picture.
+//! whom each fiber in such a wave leaned on, until it ends or an outside change breaks in.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::mem;
@@ -23,8 +23,9 @@ impl Graph {
     pub(super) fn remember_reload(&mut self, id: FiberId, wish: &Wish) {
         let node = &self.nodes[id.index];
         let wished = if let Wish::Load(providers) = wish { providers.as_slice() } else { &[] };
-        let starts =
-            wished.iter().zip(&node.needs).any(|(to, need)| to.is_some() && need.bound == 0);
+        // A retry counts too: the children of a failing setup provide their services for a while.
+        let starts = node.error.is_some()
+            || wished.iter().zip(&node.needs).any(|(to, need)| to.is_some() && need.bound == 0);
         let leanings = &self.reloads.leanings;
         if !starts && leanings.is_empty() {
             return;
@@ -37,7 +38,7 @@ impl Graph {
         }
     }
 
-    /// A change from outside may have broken a ring.
+    /// The wave has ended, or a change from outside may have broken a ring.
     pub(super) fn forget_reloads(&mut self) {
         if !self.reloads.leanings.is_empty() {
             self.dirty.extend(mem::take(&mut self.reloads).held_back);

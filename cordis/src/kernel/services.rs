@@ -151,6 +151,7 @@ impl Graph {
 
     /// A readiness test has answered for one need.
     pub(super) fn answered(&mut self, id: FiberId, need: usize, version: u64, ready: bool) {
+        self.busy -= 1;
         let need = self.get_mut(id).map(|node| &mut node.needs[need]);
         if let Some(need) = need.filter(|need| need.asked == version) {
             need.ready = Some(ready);
@@ -163,8 +164,8 @@ impl Graph {
         let Some(provision) = current.filter(|provision| provision.is(Visibility::Visible)) else {
             return Availability::Absent;
         };
-        // Nothing can depend on a fiber that has no load yet, which spares the usual case the walk.
-        if provision.id != need.bound && node.load.is_some() {
+        // Nothing can lean on a fiber that has yet to load, which spares the usual case the walk.
+        if provision.id != need.bound && (node.load.is_some() || node.error.is_some()) {
             let mut leaving = false;
             for support in self.supports([provision.owner], false) {
                 if support.id == node.id {
@@ -232,6 +233,7 @@ impl Graph {
             // The dependent may have no load, so the test sees its environment under its parent.
             let Some(load) = node.owner.as_ref().map(|owner| owner.load.clone()) else { return };
             let (ctx, provision) = (Context { load, env: node.env.clone() }, provision.clone());
+            self.busy += 1;
             self.jobs.push(Job::Ask(Box::new((ctx, provision, id, index, version))));
         }
     }

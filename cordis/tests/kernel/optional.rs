@@ -145,3 +145,46 @@ async fn an_optional_service_is_bound_once_the_cycle_is_gone() {
     root.fiber().ready().await.unwrap();
     assert_eq!(log.take(), ["b without queue down", "b with queue up"]);
 }
+
+#[tokio::test]
+async fn an_optional_service_is_bound_once_a_wave_of_reloads_has_left_no_cycle() {
+    let ((root, _), log) = (kernel(), Log::default());
+    let gate = Gate::default();
+    // It leans on `b` for a moment, and then takes its place as the provider.
+    let slow = gate.clone();
+    let a = |ctx: Context, _: Inject<Cache>, _: Option<Inject<Db>>| async move {
+        ctx.provide(Arc::new(Db(1)))?;
+        slow.wait().await;
+        Ok(())
+    };
+    root.plugin(a);
+    let trail = log.clone();
+    root.plugin(|ctx: Context, _: Option<Inject<Cache>>, db: Option<Inject<Db>>| async move {
+        trail.push(format!("b with {:?}", db.map(|db| db.0.0)));
+        ctx.provide(Arc::new(Db(2))).ok();
+        Ok(())
+    });
+    provide_cache(&root);
+    gate.open();
+    root.fiber().ready().await.unwrap();
+    assert_eq!(log.take(), ["b with None", "b with None", "b with Some(1)"]);
+}
+
+#[tokio::test]
+async fn failing_plugins_do_not_retry_without_end_for_the_services_of_each_others_children() {
+    fn doomed<S: Service>(provide: fn(&Context), loads: Arc<AtomicUsize>) -> BoxPlugin {
+        let run = move |ctx: Context, _: Option<Inject<S>>| async move {
+            if loads.fetch_add(1, SeqCst) < 50 {
+                ctx.plugin(plugin("child", provide));
+                tokio::task::yield_now().await;
+            }
+            Err("broken".into())
+        };
+        run.named("doomed")
+    }
+    let ((root, _), loads) = (kernel(), Arc::new(AtomicUsize::new(0)));
+    root.plugin(doomed::<Db>(provide_cache, loads.clone())).await.unwrap_err();
+    root.plugin(doomed::<Cache>(provide_db, loads.clone()));
+    root.fiber().ready().await.unwrap_err();
+    assert!(loads.load(SeqCst) < 20, "{loads:?} loads");
+}
