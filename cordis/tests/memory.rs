@@ -131,7 +131,7 @@ fn memory_stays_flat_and_the_root_frees_every_byte() {
 }
 
 #[test]
-#[ignore = "takes about two minutes in a debug build"]
+#[ignore = "takes minutes in a debug build"]
 fn memory_stays_flat_for_a_million_cycles() {
     measure_all(1_000_000);
 }

@@ -122,8 +122,10 @@ impl Arena {
             let Some(mounted) = place.lock().unwrap().clone() else { continue };
             let state = mounted.fiber.state();
             if state != Disposed {
-                let waits = mounted.needs_resource && !provided;
-                assert_eq!(state, if waits { Pending } else { Active });
+                let waits =
+                    mounted.needs_resource && (!provided || is_above_provider(&mounted.fiber));
+                let expected = if waits { Pending } else { Active };
+                assert_eq!(state, expected, "{:?}", mounted.fiber.diagnose());
                 assert!(waits || mounted.loads.started() > 0);
                 live += 1;
             }
@@ -133,6 +135,14 @@ impl Arena {
     }
 }
 
+/// A pending fiber can be given children, and can't depend on what they provide.
+fn is_above_provider(fiber: &Fiber) -> bool {
+    let mut children = fiber.effects().into_iter().filter_map(|effect| effect.child);
+    children.any(|child| {
+        child.effects().iter().any(|effect| effect.label == "resource") || is_above_provider(&child)
+    })
+}
+
 fn quiesce(tokio: &Runtime) {
     let idle = async {
         while tokio.metrics().num_alive_tasks() > 0 {
@@ -140,9 +150,8 @@ fn quiesce(tokio: &Runtime) {
             std::thread::yield_now();
         }
     };
-    tokio
-        .block_on(async { tokio::time::timeout(PATIENCE, idle).await })
-        .expect("a task never ends");
+    let ended = tokio.block_on(async { tokio::time::timeout(PATIENCE, idle).await });
+    assert!(ended.is_ok(), "a task never ends");
 }
 
 /// Runs `steps` operations on each worker. If `abandon`, the root is dropped halfway.
