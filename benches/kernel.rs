@@ -227,7 +227,6 @@ async fn swap(root: &Root, size: u64) -> f64 {
 /// Services are keyed by type, so the links are one type under `size` labels.
 async fn chain(size: u64) -> f64 {
     fn provide(ctx: &Context, link: u64, value: u64) -> Result<()> {
-        SUM.store(value, Relaxed);
         ctx.isolate_as::<Store>(link + 1).provide(Arc::new(Store { value }))?;
         Ok(())
     }
@@ -248,7 +247,7 @@ async fn chain(size: u64) -> f64 {
             active(fiber).await;
         }
         times.push(started.elapsed().as_nanos() as f64);
-        assert_eq!(counts().0, size);
+        assert_eq!(root.isolate_as::<Store>(size).get::<Store>().unwrap().value, size);
         root.shutdown().await.unwrap();
     }
     median(times.split_off(1))

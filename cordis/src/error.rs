@@ -142,6 +142,14 @@ pub enum KernelError {
         /// How long the kernel has waited.
         deadline: Duration,
     },
+    /// A waterfall has more listeners than can safely nest on a stack.
+    #[error("`{event}` has more than {limit} listeners here; register them in scopes of their own")]
+    TooManyListeners {
+        /// The event's name.
+        event: &'static str,
+        /// The most that one dispatch takes.
+        limit: usize,
+    },
     /// User code panicked.
     #[error("panicked: {0}")]
     Panicked(String),

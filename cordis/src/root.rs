@@ -21,7 +21,7 @@ impl Root {
     /// A kernel on `runtime`, with default settings.
     #[track_caller]
     pub fn new(runtime: impl Runtime) -> Self {
-        Self::builder(Arc::new(runtime)).build()
+        Self::builder(runtime).build()
     }
 
     /// A kernel on the current Tokio executor, with default settings.
@@ -35,9 +35,9 @@ impl Root {
     }
 
     /// Settings for a kernel on `runtime`.
-    pub fn builder(runtime: Arc<dyn Runtime>) -> RootBuilder {
+    pub fn builder(runtime: impl Runtime) -> RootBuilder {
         RootBuilder {
-            runtime,
+            runtime: Arc::new(runtime),
             sink: Box::new(|report| tracing::error!("{report}")),
             unload_deadline: Duration::from_secs(10),
         }

@@ -1,6 +1,8 @@
 //! What the kernel needs from its host.
 
 use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::Poll;
 use std::time::{Duration, SystemTime};
 
 use futures_channel::oneshot;
@@ -49,6 +51,41 @@ pub trait Runtime: Send + Sync + 'static {
     }
 }
 
+/// So that a runtime can be shared, such as between two roots.
+impl<R: Runtime + ?Sized> Runtime for Arc<R> {
+    fn spawn(&self, task: BoxFuture<'static, ()>) {
+        R::spawn(self, task);
+    }
+
+    fn spawn_blocking(&self, work: Box<dyn FnOnce() + Send>) {
+        R::spawn_blocking(self, work);
+    }
+
+    fn sleep(&self, duration: Duration) -> BoxFuture<'static, ()> {
+        R::sleep(self, duration)
+    }
+
+    fn elapsed(&self) -> Duration {
+        R::elapsed(self)
+    }
+
+    fn now(&self) -> SystemTime {
+        R::now(self)
+    }
+
+    fn random(&self) -> u64 {
+        R::random(self)
+    }
+
+    fn enter(&self, work: &mut dyn FnMut()) {
+        R::enter(self, work);
+    }
+
+    fn may_run_inline(&self) -> bool {
+        R::may_run_inline(self)
+    }
+}
+
 impl dyn Runtime {
     /// Runs `work` where it may block, and returns its value. Dropping the future doesn't stop it.
     ///
@@ -63,6 +100,18 @@ impl dyn Runtime {
         let (sender, receiver) = oneshot::channel();
         self.spawn_blocking(Box::new(move || drop(sender.send(Error::catch(|| Ok(work()))))));
         async move { receiver.await.unwrap_or_else(|_| Err(KernelError::Disposed.into())) }
+    }
+
+    /// Lets other tasks run, once.
+    pub fn yield_now(&self) -> impl Future<Output = ()> + Send + use<> {
+        let mut yielded = false;
+        std::future::poll_fn(move |cx| {
+            if std::mem::replace(&mut yielded, true) {
+                return Poll::Ready(());
+            }
+            cx.waker().wake_by_ref();
+            Poll::Pending
+        })
     }
 
     /// The output of `future`, or `None` if `limit` passes first. A future that is ready at once

@@ -58,9 +58,14 @@ impl Context {
         duration: Duration,
     ) -> impl Future<Output = Result<(), KernelError>> + Send + use<> {
         let (stale, due) = (self.stale(), self.runtime().sleep(duration));
+        let others_first = self.runtime().yield_now();
         async move {
             match futures_util::future::select(std::pin::pin!(stale), due).await {
-                futures_util::future::Either::Left(_) => Err(KernelError::Disposed),
+                futures_util::future::Either::Left(_) => {
+                    // Else a loop that ignores the error would spin, and its task could not be dropped.
+                    others_first.await;
+                    Err(KernelError::Disposed)
+                }
                 futures_util::future::Either::Right(_) => Ok(()),
             }
         }

@@ -13,6 +13,9 @@ use crate::scope::ScopeNode;
 use crate::util::opaque_debug;
 use crate::{BoxFuture, Context, Error, Interrupted, KernelError, Lease, Result, Stage};
 
+/// Each listener of a waterfall runs on the stack of those before it.
+const MOST_NESTED: usize = 256;
+
 impl ScopeNode {
     #[inline]
     pub(crate) fn emit<E: Emit>(&self, filter: Option<&ListenerFilter>, event: &E) {
@@ -111,7 +114,7 @@ impl Context {
     /// way in and the result on its way out, or skip the rest by not calling [`Next::run`].
     ///
     /// # Errors
-    /// Whatever the outermost listener returns.
+    /// Whatever the outermost listener returns, or [`KernelError::TooManyListeners`] past 256.
     pub async fn waterfall<E, Fut>(
         &self,
         event: E,
@@ -122,6 +125,9 @@ impl Context {
         Fut: Future<Output = Result<E::Output>> + Send + 'static,
     {
         let Some(listeners) = self.listeners::<E, _>() else { return terminal(event).await };
+        if listeners.len() > MOST_NESTED {
+            return Err(KernelError::TooManyListeners { event: E::NAME, limit: MOST_NESTED }.into());
+        }
         let terminal = Box::new(move |event| Box::pin(terminal(event)) as _);
         Next { listeners, position: 0, filter: self.env.filter.clone(), terminal }.run(event).await
     }

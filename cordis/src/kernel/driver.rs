@@ -169,7 +169,7 @@ fn load(ctx: Context, setup: Arc<dyn Setup>, config: Option<&RawConfig>) {
 fn loaded(load: &Load, ended: Ended) {
     let error = match ended {
         Some(result) => result.err().inspect(|error| {
-            load.kernel.report(&load.name, Stage::Setup, load.location, error.clone());
+            load.report(Stage::Setup, load.location, error.clone());
         }),
         None => Some(KernelError::Disposed.into()),
     };

@@ -10,7 +10,7 @@ use futures_util::future::OptionFuture;
 use smallvec::SmallVec;
 
 use super::load::Effects;
-use super::{FiberId, Frame, Load, Undo, Undone, Work};
+use super::{FiberId, Frame, Load, Phase, Undo, Undone, Work};
 use crate::lease::Registration;
 use crate::{Error, KernelError, Result, Stage};
 
@@ -216,6 +216,10 @@ impl Load {
     }
 
     pub(crate) fn report(&self, stage: Stage, site: Site, error: Error) {
-        self.kernel.report(&self.name, stage, site, error);
+        // `ctx.sleep(…).await?` is how a task or a setup is meant to end when its load does.
+        let cut_off = matches!(error.downcast_ref(), Some(KernelError::Disposed));
+        if !(cut_off && stage != Stage::Disposer && self.phase() != Phase::Live) {
+            self.kernel.report(&self.name, stage, site, error);
+        }
     }
 }

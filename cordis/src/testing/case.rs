@@ -37,6 +37,11 @@ pub enum Op {
     Yield(u8),
     /// Lets time pass.
     Wait(Duration),
+    /// Lets time pass until one of the timers that are set, picked by this number, is due.
+    WaitForTimer(u8),
+    /// Stops injecting failures, mounts what is missing, restarts what failed, and settles. From then
+    /// on an error is a fault again.
+    Recover,
     /// Waits until the actions have ended and nothing loads or unloads, and checks the invariants.
     Settle,
 }
@@ -67,10 +72,12 @@ pub struct Shape {
 impl Shape {
     /// Any one operation.
     pub fn op(&self) -> BoxedStrategy<Op> {
-        // Most waits are short, as races are; some are long enough for any ordinary timer.
+        // Most waits are short, as races are.
         let millis = Union::new_weighted(vec![(3, 1..50u64), (2, 50..2_000), (1, 2_000..120_000)]);
         let mut ops = vec![
             (4, Just(Op::Settle).boxed()),
+            (3, Just(Op::Recover).boxed()),
+            (2, any::<u8>().prop_map(Op::WaitForTimer).boxed()),
             (3, (1..8u8).prop_map(Op::Yield).boxed()),
             (5, millis.prop_map(|millis| Op::Wait(Duration::from_millis(millis))).boxed()),
         ];

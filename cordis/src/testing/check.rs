@@ -3,16 +3,13 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use proptest::prelude::Strategy;
-use proptest::strategy::ValueTree;
-use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use serde::Serialize;
 
-use super::shrink::{Shrinker, quietly};
-use super::simulator::Random;
-use super::{Case, Counterexample, Finding, FindingKind, Op, Probe, Shape, Simulator, world};
+use super::member::Coverage;
+use super::{Finding, Probe, Shape};
 use crate::plugin::raw_config;
 use crate::util::opaque_debug;
-use crate::{BoxFuture, BoxPlugin, Context, Error, IntoPlugin, Report, Result, Service};
+use crate::{BoxFuture, BoxPlugin, Context, IntoPlugin, Result, Service};
 
 /// Starts a check of `plugin`. See the [module](super).
 #[track_caller]
@@ -27,6 +24,8 @@ pub fn check_plugins(plugins: impl IntoIterator<Item = BoxPlugin>) -> Check {
     let setting = |name| std::env::var(name).ok().and_then(|number| number.trim().parse().ok());
     Check {
         shape: Shape { plugins: vec![None; plugins.len()], ..Shape::default() },
+        coverage: plugins.iter().map(|_| Arc::default()).collect(),
+        before_each: Vec::new(),
         plugins,
         dependencies: Vec::new(),
         actions: Vec::new(),
@@ -62,7 +61,7 @@ impl Dependency {
     }
 }
 
-type Tolerance = Arc<dyn Fn(&Report) -> bool + Send + Sync>;
+type Tolerance = Box<dyn Fn(&Finding) -> bool>;
 
 /// A property test of plugins' lifecycles. Made by [`check_plugin`].
 #[must_use = "nothing is checked until `run` is called"]
@@ -72,15 +71,17 @@ pub struct Check {
     pub(super) actions: Vec<(String, AsyncCheck)>,
     pub(super) invariants: Vec<(String, AsyncCheck)>,
     pub(super) counters: Vec<(String, Box<dyn Fn() -> usize>)>,
-    pub(super) tolerated: Vec<Tolerance>,
+    pub(super) before_each: Vec<Box<dyn Fn()>>,
+    pub(super) coverage: Vec<Arc<Coverage>>,
+    tolerated: Vec<Tolerance>,
     pub(super) on_tokio: bool,
     patience: Option<Duration>,
-    shape: Shape,
-    seed: u64,
-    cases: u64,
+    pub(super) shape: Shape,
+    pub(super) seed: u64,
+    pub(super) cases: u64,
     /// The seed and the number of cases from the environment, which win.
-    overrides: (Option<u64>, Option<u64>),
-    ops: usize,
+    pub(super) overrides: (Option<u64>, Option<u64>),
+    pub(super) ops: usize,
 }
 
 opaque_debug!(Check);
@@ -103,11 +104,12 @@ impl Check {
     pub fn plugin<M>(mut self, plugin: impl IntoPlugin<M>) -> Self {
         self.plugins.push(plugin.located_here());
         self.shape.plugins.push(None);
+        self.coverage.push(Arc::default());
         self
     }
 
     /// Draws the config of the plugin added last from `configs`, for its mounts and for updates.
-    /// Config that the plugin refuses as invalid is no fault.
+    /// Config that the plugin refuses as invalid is no fault, unless it refuses all.
     pub fn config(mut self, configs: impl Strategy<Value: Serialize + Debug> + 'static) -> Self {
         let raw = configs.prop_map(|config| raw_config(config).unwrap_or_default());
         self.shape.plugins.last_mut().map(|slot| slot.insert(raw.boxed()));
@@ -149,7 +151,8 @@ impl Check {
 
     /// Something that users of the plugin do, such as dispatching an event or calling its service.
     /// It starts at random moments, also while the plugin is absent, and races with what follows.
-    /// It must end, and its error or panic fails the check.
+    /// It must end, and its error or panic fails the check. To call a service across an `.await`, take
+    /// it with [`Context::lease`], or it may close meanwhile.
     pub fn action<Fut>(
         mut self,
         name: impl Into<String>,
@@ -184,10 +187,16 @@ impl Check {
         self
     }
 
-    /// Accepts the reports that pass `test`. Otherwise any error fails the check, unless it follows
-    /// an injected failure, refuses a config, or says that its plugin is unloading.
-    pub fn tolerate(mut self, test: impl Fn(&Report) -> bool + Send + Sync + 'static) -> Self {
-        self.tolerated.push(Arc::new(test));
+    /// Accepts the findings that pass `test`, such as an error that the plugin is meant to give, or a
+    /// timer that a dependency starts for itself when it is first used.
+    pub fn tolerate(mut self, test: impl Fn(&Finding) -> bool + 'static) -> Self {
+        self.tolerated.push(Box::new(test));
+        self
+    }
+
+    /// Calls `reset` before each case, to clear state that the plugin shares with the test.
+    pub fn before_each(mut self, reset: impl Fn() + 'static) -> Self {
+        self.before_each.push(Box::new(reset));
         self
     }
 
@@ -195,7 +204,7 @@ impl Check {
     /// from `tokio::spawn` are counted too.
     ///
     /// Time is real, so waits are cut to a few milliseconds, and a seed repeats the operations but
-    /// not their timing. Call [`run`](Self::run) from a plain `#[test]`.
+    /// not their timing.
     #[cfg(feature = "tokio")]
     pub fn on_tokio(self) -> Self {
         Self { on_tokio: true, ..self }
@@ -226,104 +235,7 @@ impl Check {
         self.patience.unwrap_or(Duration::from_secs(if self.on_tokio { 2 } else { 300 }))
     }
 
-    /// Runs the check.
-    ///
-    /// # Panics
-    /// If it finds a fault, with the [`Counterexample`] as the message.
-    #[track_caller]
-    pub fn run(self) {
-        if let Err(counterexample) = self.try_run() {
-            panic!("{counterexample}");
-        }
-    }
-
-    /// Runs the check.
-    ///
-    /// # Errors
-    /// The first fault that it finds, shrunk.
-    pub fn try_run(&self) -> Result<(), Box<Counterexample>> {
-        let (first, cases) =
-            (self.overrides.0.unwrap_or(self.seed), self.overrides.1.unwrap_or(self.cases));
-        let strategy = self.strategy();
-        for seed in (0..cases).map(|number| first.wrapping_add(number)) {
-            let mut random = Random(seed);
-            let bytes = [random.next(), random.next()].map(u64::to_le_bytes).concat();
-            let rng = TestRng::from_seed(RngAlgorithm::XorShift, &bytes);
-            let tree = strategy.new_tree(&mut TestRunner::new_with_rng(Config::default(), rng));
-            let tree = tree.map_err(|why| {
-                let finding =
-                    Finding::new(FindingKind::Error, format!("a config strategy gave up: {why}"));
-                self.counterexample(Case { ops: Vec::new(), schedule: 0 }, finding, seed)
-            })?;
-            let case = tree.current();
-            if let Err(finding) = self.run_case(&case) {
-                let mut shrinker =
-                    Shrinker::new(case, finding, |case| self.run_case(case), self.on_tokio);
-                quietly(|| {
-                    shrinker.simplify(tree);
-                    shrinker.shorten();
-                });
-                return Err(self.counterexample(shrinker.case, shrinker.finding, seed));
-            }
-        }
-        Ok(())
-    }
-
-    fn counterexample(&self, case: Case, finding: Finding, seed: u64) -> Box<Counterexample> {
-        let steps = case.ops.iter().map(|op| self.describe(op)).collect();
-        Box::new(Counterexample { finding, case, steps, seed })
-    }
-
-    /// The cases of this check, for a property test of your own around [`run_case`](Self::run_case).
-    pub fn strategy(&self) -> impl Strategy<Value = Case> + use<> {
-        self.shape.case(self.ops)
-    }
-
-    /// Runs one case in a kernel of its own, such as a shrunk one that is kept as a regression test.
-    ///
-    /// # Errors
-    /// The first fault that it shows.
-    pub fn run_case(&self, case: &Case) -> Result<(), Finding> {
-        let panicked =
-            |panic: Error| Err(Finding::new(FindingKind::Error, format!("a task {panic}")));
-        Error::catch(|| Ok(self.execute(case))).unwrap_or_else(panicked)
-    }
-
-    fn execute(&self, case: &Case) -> Result<(), Finding> {
-        #[cfg(feature = "tokio")]
-        if self.on_tokio {
-            let tokio = tokio::runtime::Builder::new_current_thread().enable_all().build();
-            let tokio = tokio.map_err(|error| Finding::new(FindingKind::Error, error))?;
-            let (runtime, metrics) =
-                (crate::TokioRuntime::new(tokio.handle().clone()), tokio.metrics());
-            return tokio.block_on(world::run(self, case, runtime, &|| metrics.num_alive_tasks()));
-        }
-        let simulator = Simulator::new(case.schedule);
-        let run = simulator.block_on(world::run(self, case, simulator.runtime(), &|| 0));
-        run.unwrap_or_else(|stalled| Err(Finding::new(FindingKind::Hang, stalled)))
-    }
-
-    fn describe(&self, op: &Op) -> String {
-        let plugin = |index: &usize| self.plugins.get(*index).map_or("?", BoxPlugin::name);
-        let dependency =
-            |index: &usize| self.dependencies.get(*index).map_or("?", Dependency::name);
-        match op {
-            Op::Mount(index, None) => format!("mount `{}`", plugin(index)),
-            Op::Mount(index, Some(config)) => format!("mount `{}` with {config}", plugin(index)),
-            Op::Dispose(index) => format!("dispose `{}`", plugin(index)),
-            Op::Restart(index) => format!("restart `{}`", plugin(index)),
-            Op::Update(index, config) => format!("update `{}` to {config}", plugin(index)),
-            Op::Withdraw(index) => format!("withdraw `{}`", dependency(index)),
-            Op::Swap(index) => format!("swap `{}`", dependency(index)),
-            Op::FailSetup(index) => format!("make the next setup of `{}` fail", plugin(index)),
-            Op::FailDependency(index) => format!("swap `{}` for one that fails", dependency(index)),
-            Op::FailCall(passing) => format!("make a fake fail, after {passing} more calls"),
-            Op::Act(index) => {
-                format!("start `{}`", self.actions.get(*index).map_or("?", |act| &act.0))
-            }
-            Op::Yield(times) => format!("let other tasks run, {times}×"),
-            Op::Wait(time) => format!("wait {time:?}"),
-            Op::Settle => "let everything settle".to_owned(),
-        }
+    pub(super) fn tolerates(&self, finding: &Finding) -> bool {
+        self.tolerated.iter().any(|test| test(finding))
     }
 }

@@ -55,6 +55,8 @@ pub struct Counterexample {
     pub steps: Vec<String>,
     /// Given to [`Check::seed`](super::Check::seed), it makes the same case the first.
     pub seed: u64,
+    /// Why the steps may not show the fault again, if they may not.
+    pub caveat: Option<&'static str>,
 }
 
 impl fmt::Display for Counterexample {
@@ -64,6 +66,7 @@ impl fmt::Display for Counterexample {
         for (number, step) in (1..).zip(self.steps.iter().chain([&last])) {
             writeln!(f, "  {number}. {step}")?;
         }
+        self.caveat.iter().try_for_each(|caveat| writeln!(f, "\n{caveat}"))?;
         write!(f, "\nReplay it with `.seed({0})`, or CORDIS_SEED={0}.", self.seed)
     }
 }

@@ -34,7 +34,10 @@
 mod case;
 mod check;
 mod finding;
+mod leaks;
+mod member;
 mod probe;
+mod search;
 mod shrink;
 mod simulator;
 mod watched;

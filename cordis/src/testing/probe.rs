@@ -8,6 +8,9 @@ use parking_lot::Mutex;
 use super::{Finding, FindingKind};
 use crate::Result;
 
+/// How the message of every injected failure begins.
+pub(super) const INJECTED: &str = "an injected failure";
+
 /// What one case has seen so far.
 #[derive(Default)]
 pub(super) struct Evidence {
@@ -23,11 +26,15 @@ pub(super) struct Evidence {
 pub(super) type SharedEvidence = Arc<Mutex<Evidence>>;
 
 impl Evidence {
-    pub(super) fn unclosed(&self) -> Option<Finding> {
-        let mut open = self.opened.iter().filter_map(Weak::upgrade);
-        let Resource { name, opened_at, .. } = &*open.find(|open| !open.closed.load(SeqCst))?;
-        let message = format!("`{name}`, opened at {opened_at}, was never closed");
-        Some(Finding::new(FindingKind::LeakedResource, message))
+    pub(super) fn unclosed(&self) -> Vec<Finding> {
+        let open =
+            self.opened.iter().filter_map(Weak::upgrade).filter(|open| !open.closed.load(SeqCst));
+        let finding = |open: Arc<Resource>| {
+            let message =
+                format!("`{}`, opened at {}, was never closed", open.name, open.opened_at);
+            Finding::new(FindingKind::LeakedResource, message)
+        };
+        open.map(finding).collect()
     }
 }
 
@@ -35,6 +42,8 @@ struct Resource {
     name: String,
     opened_at: &'static Location<'static>,
     closed: AtomicBool,
+    /// The fake's own, which closes when its provider unloads.
+    provider: Option<Arc<Resource>>,
 }
 
 /// A stand-in for something that is opened, used and closed. Clones share it.
@@ -51,8 +60,17 @@ pub struct Probe {
 impl Probe {
     #[track_caller]
     pub(super) fn new(name: impl Into<String>, evidence: SharedEvidence) -> Self {
+        Self::below(None, name, evidence)
+    }
+
+    #[track_caller]
+    fn below(
+        provider: Option<Arc<Resource>>,
+        name: impl Into<String>,
+        evidence: SharedEvidence,
+    ) -> Self {
         let (name, opened_at, closed) = (name.into(), Location::caller(), AtomicBool::new(false));
-        Self { resource: Arc::new(Resource { name, opened_at, closed }), evidence }
+        Self { resource: Arc::new(Resource { name, opened_at, closed, provider }), evidence }
     }
 
     /// Notes a use. The check fails if the probe has closed.
@@ -74,7 +92,7 @@ impl Probe {
         evidence.failure_in = countdown.and_then(|left| left.checked_sub(1));
         if countdown == Some(0) {
             evidence.failure_injected = true;
-            return Err(format!("an injected failure of `{}`", self.resource.name).into());
+            return Err(format!("{INJECTED} of `{}`", self.resource.name).into());
         }
         Ok(())
     }
@@ -84,7 +102,8 @@ impl Probe {
     #[track_caller]
     #[must_use = "dropping it closes it"]
     pub fn open(&self, name: impl Into<String>) -> Self {
-        let opened = Self::new(name, self.evidence.clone());
+        let provider = self.resource.provider.as_ref().unwrap_or(&self.resource);
+        let opened = Self::below(Some(provider.clone()), name, self.evidence.clone());
         self.evidence.lock().opened.push(Arc::downgrade(&opened.resource));
         opened
     }
@@ -94,9 +113,9 @@ impl Probe {
         self.resource.closed.store(true, SeqCst);
     }
 
-    /// Whether it has closed.
+    /// Whether it has closed, or its fake's provider has.
     pub fn is_closed(&self) -> bool {
-        self.resource.closed.load(SeqCst)
+        [&self.resource].into_iter().chain(&self.resource.provider).any(|it| it.closed.load(SeqCst))
     }
 }
 

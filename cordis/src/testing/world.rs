@@ -1,9 +1,9 @@
-//! One run of one case.
+//! The kernel of one case, and the operations on it.
 
+use std::ops::Range;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::task::Poll;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use futures_channel::oneshot;
@@ -12,181 +12,29 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::check::{AsyncCheck, Dependency, IsHeld};
-use super::probe::SharedEvidence;
-use super::watched::{LiveTasks, Watched};
-use super::{Case, Check, Finding, FindingKind, Op, Probe};
+use super::member::Member;
+use super::probe::{INJECTED, SharedEvidence};
+use super::watched::Watched;
+use super::{Check, Finding, FindingKind, Op, Probe};
 use crate::error::panic_message;
-use crate::plugin::Setup;
-use crate::{
-    BoxFuture, BoxPlugin, Context, Fiber, FiberState, IntoPlugin, KernelError, Report, Result,
-    Root, Runtime,
-};
+use crate::{Context, Fiber, FiberState, IntoPlugin, KernelError, Report, Result, Root};
 
 /// Real waits are no longer than this.
 const LONGEST_REAL_WAIT: Duration = Duration::from_millis(3);
 
 type Checked = Result<(), Finding>;
 
-/// A plugin whose setup can be made to fail just as it ends, with all its effects in place.
-struct Saboteur {
-    inner: Arc<dyn Setup>,
-    armed: Arc<AtomicBool>,
-    evidence: SharedEvidence,
-}
-
-impl Setup for Saboteur {
-    fn name(&self) -> &str {
-        self.inner.name()
-    }
-
-    fn run(
-        self: Arc<Self>,
-        ctx: Context,
-        config: &Value,
-    ) -> Result<BoxFuture<'static, Result<()>>> {
-        let setup = self.inner.clone().run(ctx, config)?;
-        Ok(Box::pin(async move {
-            setup.await?;
-            if self.armed.swap(false, SeqCst) {
-                self.evidence.lock().failure_injected = true;
-                return Err("an injected failure of the setup".into());
-            }
-            Ok(())
-        }))
-    }
-}
-
-/// A plugin under test, or a dependency.
-struct Member {
-    plugin: BoxPlugin,
-    fail_next_setup: Arc<AtomicBool>,
-    /// Its latest mounting.
-    fiber: Option<Fiber>,
-    mounted: bool,
-}
-
-impl Member {
-    fn new(mut plugin: BoxPlugin, evidence: &SharedEvidence) -> Self {
-        let armed = Arc::<AtomicBool>::default();
-        plugin.setup = plugin.setup.take().map(|inner| {
-            Arc::new(Saboteur { inner, armed: armed.clone(), evidence: evidence.clone() }) as _
-        });
-        Self { plugin, fail_next_setup: armed, fiber: None, mounted: false }
-    }
-
-    fn live(&self) -> Option<&Fiber> {
-        self.fiber.as_ref().filter(|_| self.mounted)
-    }
-
-    fn dispose(&mut self) {
-        self.live().map(Fiber::dispose);
-        self.mounted = false;
-    }
-}
-
 /// The fakes made so far, each with its name.
-type Fakes = Arc<Mutex<Vec<(&'static str, IsHeld)>>>;
+pub(super) type Fakes = Arc<Mutex<Vec<(&'static str, IsHeld)>>>;
 
-struct World<'a> {
+pub(super) struct World<'a> {
     check: &'a Check,
     root: Root,
+    runtime: Arc<Watched>,
     evidence: SharedEvidence,
     /// The plugins under test, and then the dependencies.
     members: Vec<Member>,
     actions: Vec<(usize, oneshot::Receiver<()>)>,
-}
-
-pub(super) async fn run(
-    check: &Check,
-    case: &Case,
-    runtime: impl Runtime,
-    other_tasks: &dyn Fn() -> usize,
-) -> Checked {
-    let (runtime, tasks) = Watched::new(runtime, case.schedule);
-    let (evidence, fakes) = (SharedEvidence::default(), Fakes::default());
-    let counts = || check.counters.iter().map(|(_, count)| count()).collect::<Vec<_>>();
-    let counted = counts();
-    let mut world = World::new(check, runtime.clone(), &evidence, &fakes);
-    world.restore_dependencies().await?;
-    let before = (world.effects(), tasks.lock().len(), other_tasks());
-
-    for op in &case.ops {
-        world.apply(op).await?;
-        world.first_finding()?;
-    }
-    world.dispose_plugins().await?;
-    let still_open = || evidence.lock().unclosed().map_or(Ok(()), Err);
-    world.eventually(|| still_open().and_then(|()| world.no_new_effect(&before.0))).await?;
-    world
-        .eventually(|| no_new_task(&tasks, before.1, other_tasks().saturating_sub(before.2)))
-        .await?;
-    world.within("the shutdown", world.root.shutdown()).await?.ok();
-    world.first_finding()?;
-
-    let (patience, on_tokio) = (check.deadline(), check.on_tokio);
-    drop(world);
-    let released = || {
-        no_new_task(&tasks, 0, other_tasks())?;
-        same_counts(check, &counted, &counts())?;
-        let held =
-            fakes.lock().iter().find(|(_, is_held)| is_held()).map(|(name, _)| format!("`{name}`"));
-        // Every context, fiber and effect handle holds the kernel, and that holds the runtime.
-        match held.or((Arc::strong_count(&runtime) > 1).then(|| "a context or a handle".into())) {
-            Some(what) => {
-                let why = "look for a cycle of `Arc`s, or for state that outlives the plugin";
-                let message = format!("{what} is still held after the kernel was dropped; {why}");
-                Err(Finding::new(FindingKind::LeakedReference, message))
-            }
-            None => Ok(()),
-        }
-    };
-    eventually(&*runtime, on_tokio.then_some(patience), released).await
-}
-
-/// Lets ready tasks finish, and then checks. In real time it tries again for a while.
-async fn eventually(
-    runtime: &dyn Runtime,
-    real: Option<Duration>,
-    check: impl Fn() -> Checked,
-) -> Checked {
-    let give_up = runtime.elapsed() + real.unwrap_or_default() / 20;
-    while check().is_err() {
-        runtime.sleep(Duration::from_nanos(1)).await;
-        if runtime.elapsed() > give_up {
-            return check();
-        }
-    }
-    Ok(())
-}
-
-fn no_new_task(tasks: &LiveTasks, allowed: usize, others: usize) -> Checked {
-    let tasks = tasks.lock();
-    // The kernel's own tasks are those of effects, which a dependency may have.
-    let kernel_source = file!().trim_end_matches("world.rs").trim_end_matches(['/', '\\']);
-    let kernel_source = kernel_source.trim_end_matches("testing");
-    let stray =
-        tasks.iter().map(|(_, site)| site).find(|site| !site.file().starts_with(kernel_source));
-    let site = match stray.or_else(|| tasks.iter().map(|(_, site)| site).next()) {
-        Some(site) if tasks.len() > allowed => format!("at {site}"),
-        _ if others > 0 => "on Tokio".to_owned(),
-        _ => return Ok(()),
-    };
-    let message =
-        format!("a task spawned {site} outlived its plugin; use `ctx.spawn` or a timer of `ctx`");
-    Err(Finding::new(FindingKind::LeakedTask, message))
-}
-
-fn same_counts(check: &Check, before: &[usize], after: &[usize]) -> Checked {
-    let mut counts = check.counters.iter().zip(before.iter().zip(after));
-    counts.find(|(_, (before, after))| after > before).map_or(
-        Ok(()),
-        |((name, _), (before, after))| {
-            let message = format!(
-                "the count of `{name}` was {before} before the plugin, and is {after} after it"
-            );
-            Err(Finding::new(FindingKind::LeakedResource, message))
-        },
-    )
 }
 
 /// What a report says about the plugin, if anything.
@@ -201,28 +49,30 @@ fn judge(report: &Report, failure_injected: bool) -> Option<Finding> {
         Some(KernelError::Disposed | KernelError::Inactive | KernelError::InvalidConfig { .. }) => {
             return None;
         }
-        _ if failure_injected => return None,
+        _ if failure_injected || report.error.to_string().contains(INJECTED) => return None,
         _ => FindingKind::Error,
     };
     Some(Finding::new(kind, report))
 }
 
 impl<'a> World<'a> {
-    fn new(
+    /// A kernel with the dependencies mounted.
+    pub(super) async fn start(
         check: &'a Check,
-        runtime: Arc<dyn Runtime>,
+        runtime: Arc<Watched>,
         evidence: &SharedEvidence,
         fakes: &Fakes,
-    ) -> Self {
-        let (heard, tolerated) = (evidence.clone(), check.tolerated.clone());
+    ) -> Result<Self, Finding> {
+        let heard = evidence.clone();
         let sink = move |report: Report| {
-            if !tolerated.iter().any(|test| test(&report)) {
-                let mut evidence = heard.lock();
-                let finding = judge(&report, evidence.failure_injected);
-                evidence.findings.extend(finding);
-            }
+            let failure_injected = heard.lock().failure_injected;
+            let finding = judge(&report, failure_injected);
+            heard.lock().findings.extend(finding);
         };
-        let root = Root::builder(runtime).on_report(sink).unload_deadline(check.deadline()).build();
+        let root = Root::builder(runtime.clone())
+            .on_report(sink)
+            .unload_deadline(check.deadline())
+            .build();
         let dependencies = check.dependencies.iter().map(|dependency| match dependency {
             Dependency::Real(plugin) => plugin.clone(),
             Dependency::Fake(name, make) => {
@@ -239,13 +89,23 @@ impl<'a> World<'a> {
                 provide.named(name)
             }
         });
-        let plugins = check.plugins.iter().cloned().chain(dependencies);
-        let members = plugins.map(|plugin| Member::new(plugin, evidence)).collect();
-        Self { check, root, evidence: evidence.clone(), members, actions: Vec::new() }
+        let plugins = check.plugins.iter().cloned().zip(check.coverage.iter().cloned());
+        let plugins = plugins.chain(dependencies.map(|plugin| (plugin, Arc::default())));
+        let members =
+            plugins.map(|(plugin, coverage)| Member::new(plugin, coverage, evidence)).collect();
+        let mut world =
+            Self { check, root, runtime, evidence: evidence.clone(), members, actions: Vec::new() };
+        for index in check.plugins.len()..world.members.len() {
+            world.mount(index, None).await?;
+        }
+        // A dependency may in turn wait for a plugin under test, so it need not be active yet.
+        world.quiesce().await?.ok();
+        Ok(world)
     }
 
     fn first_finding(&self) -> Checked {
-        self.evidence.lock().findings.first().cloned().map_or(Ok(()), Err)
+        let findings = std::mem::take(&mut self.evidence.lock().findings);
+        findings.into_iter().find(|finding| !self.check.tolerates(finding)).map_or(Ok(()), Err)
     }
 
     /// Awaits `future`, which is a hang if it outlasts the kernel's own deadline.
@@ -260,21 +120,6 @@ impl<'a> World<'a> {
         })
     }
 
-    async fn eventually(&self, check: impl Fn() -> Checked) -> Checked {
-        let real = self.check.on_tokio.then(|| self.check.deadline());
-        eventually(&**self.root.runtime(), real, check).await
-    }
-
-    async fn restore_dependencies(&mut self) -> Checked {
-        for index in self.check.plugins.len()..self.members.len() {
-            self.mount(index, None).await?;
-        }
-        // A dependency may in turn wait for a plugin under test, so it need not be active yet.
-        self.within("loading the dependencies", self.root.fiber().ready()).await?.ok();
-        self.root.runtime().sleep(Duration::from_nanos(1)).await;
-        Ok(())
-    }
-
     /// Two mountings at once would only clash over their names, so it waits for the last to go.
     async fn mount(&mut self, index: usize, config: Option<&Value>) -> Checked {
         let Some(member) = self.members.get(index).filter(|member| !member.mounted) else {
@@ -283,10 +128,11 @@ impl<'a> World<'a> {
         if let Some(last) = &member.fiber {
             self.within("an unload", last.settled()).await?.ok();
         }
-        let plugin =
-            config.into_iter().fold(member.plugin.clone(), |plugin, config| plugin.config(config));
-        let fiber = self.root.plugin(plugin);
-        (self.members[index].fiber, self.members[index].mounted) = (Some(fiber), true);
+        let member = &mut self.members[index];
+        if let Some(config) = config {
+            member.plugin = member.plugin.clone().config(config);
+        }
+        (member.fiber, member.mounted) = (Some(self.root.plugin(member.plugin.clone())), true);
         Ok(())
     }
 
@@ -303,7 +149,7 @@ impl<'a> World<'a> {
         self.members.get(index).inspect(|member| member.fail_next_setup.store(true, SeqCst));
     }
 
-    async fn apply(&mut self, op: &Op) -> Checked {
+    pub(super) async fn apply(&mut self, op: &Op) -> Checked {
         let first_dependency = self.check.plugins.len();
         let live = |index: &usize| self.members.get(*index).and_then(Member::live);
         match op {
@@ -320,14 +166,42 @@ impl<'a> World<'a> {
             }
             Op::FailCall(passing) => self.evidence.lock().failure_in = Some(*passing),
             Op::Act(index) => self.act(*index),
-            Op::Yield(times) => yield_times(*times).await,
-            Op::Wait(time) if self.check.on_tokio => {
-                self.root.runtime().sleep(LONGEST_REAL_WAIT.min(*time)).await;
+            Op::Yield(times) => {
+                for _ in 0..*times {
+                    self.root.runtime().yield_now().await;
+                }
             }
-            Op::Wait(time) => self.root.runtime().sleep(*time).await,
+            Op::Wait(time) => self.wait(*time).await,
+            Op::WaitForTimer(number) => {
+                let due = self.runtime.until_timer(usize::from(*number)).unwrap_or_default();
+                self.wait(due + Duration::from_nanos(1)).await;
+            }
+            Op::Recover => self.recover().await?,
             Op::Settle => self.settle().await?,
         }
-        Ok(())
+        self.first_finding()
+    }
+
+    async fn wait(&self, time: Duration) {
+        let time = if self.check.on_tokio { time.min(LONGEST_REAL_WAIT) } else { time };
+        self.root.runtime().sleep(time).await;
+    }
+
+    async fn recover(&mut self) -> Checked {
+        self.members.iter().for_each(|member| member.fail_next_setup.store(false, SeqCst));
+        self.evidence.lock().failure_in = None;
+        self.quiesce().await?.ok();
+        self.wait(Duration::from_nanos(1)).await;
+        self.evidence.lock().failure_injected = false;
+        for index in 0..self.members.len() {
+            let fibers = self.members[index].live().map(|fiber| fiber.inspect().fibers);
+            if fibers
+                .is_none_or(|all| all.iter().any(|it| it.diagnosis.state == FiberState::Failed))
+            {
+                self.swap(index).await?;
+            }
+        }
+        self.settle().await
     }
 
     fn act(&mut self, index: usize) {
@@ -362,13 +236,17 @@ impl<'a> World<'a> {
         })
     }
 
-    async fn settle(&mut self) -> Checked {
+    /// Waits for the actions, and then for every fiber to settle. Says whether all are active.
+    async fn quiesce(&mut self) -> Result<Result<(), KernelError>, Finding> {
         for (index, ended) in std::mem::take(&mut self.actions) {
-            self.within(&format!("the action `{}`", self.check.actions[index].0), ended)
-                .await?
-                .ok();
+            let action = format!("the action `{}`", self.check.actions[index].0);
+            self.within(&action, ended).await?.ok();
         }
-        let ready = self.within("a load or an unload", self.root.fiber().ready()).await?;
+        self.within("a load or an unload", self.root.fiber().ready()).await
+    }
+
+    async fn settle(&mut self) -> Checked {
+        let ready = self.quiesce().await?;
         let undisturbed = self.members.iter().all(|member| member.mounted)
             && !self.evidence.lock().failure_injected;
         // A failed setup was judged when it was reported, and what waits for it is not to blame.
@@ -376,57 +254,40 @@ impl<'a> World<'a> {
             && fibers.iter().all(|fiber| fiber.state == FiberState::Pending)
         {
             let advice = "give the check a `fake` or a `dependency` for what is missing";
-            return Err(Finding::new(FindingKind::NotActive, format!("{}; {advice}", fibers[0])));
+            let finding = Finding::new(FindingKind::NotActive, format!("{}; {advice}", fibers[0]));
+            self.evidence.lock().findings.push(finding);
         }
         for (name, invariant) in &self.check.invariants {
-            self.within(name, self.call("invariant", name, invariant)).await??;
+            let broken = self.within(name, self.call("invariant", name, invariant)).await?.err();
+            self.evidence.lock().findings.extend(broken);
         }
-        Ok(())
+        self.first_finding()
     }
 
-    async fn dispose_plugins(&mut self) -> Checked {
-        self.members[..self.check.plugins.len()].iter_mut().for_each(Member::dispose);
+    pub(super) async fn dispose_and_settle(&mut self, plugins: Range<usize>) -> Checked {
+        plugins.for_each(|index| self.dispose(index));
         self.settle().await
     }
 
-    /// The label and the line of every live effect but the root's own mountings, sorted.
-    fn effects(&self) -> Vec<String> {
+    pub(super) async fn shut_down(self) -> Checked {
+        self.within("the shutdown", self.root.shutdown()).await.map(drop)
+    }
+
+    /// Every live effect but the check's own mountings, each as the finding that it would be.
+    pub(super) fn effects(&self) -> Vec<Finding> {
         let own: Vec<_> = self.members.iter().filter_map(|member| member.fiber.as_ref()).collect();
-        let mut effects: Vec<_> = self.root.fiber().effects();
-        let mut found = Vec::new();
+        let (mut effects, mut found) = (self.root.fiber().effects(), Vec::new());
         while let Some(effect) = effects.pop() {
             effects.extend(effect.child.iter().flat_map(Fiber::effects).chain(effect.adopted));
             if effect.child.is_none_or(|child| !own.contains(&&child)) {
-                found.push(format!(
-                    "the {} `{}`, registered at {},",
+                let message = format!(
+                    "the {} `{}`, registered at {}, outlived its plugin; \
+                     register it through the plugin's own context",
                     effect.kind, effect.label, effect.location
-                ));
+                );
+                found.push(Finding::new(FindingKind::LeakedEffect, message));
             }
         }
-        found.sort();
         found
     }
-
-    fn no_new_effect(&self, before: &[String]) -> Checked {
-        let mut before = before.to_vec();
-        let mut left = self.effects().into_iter();
-        let is_new =
-            |effect: &String| before.binary_search(effect).map(|at| before.remove(at)).is_err();
-        left.find(is_new).map_or(Ok(()), |effect| {
-            let message = format!(
-                "{effect} outlived its plugin; register it through the plugin's own context"
-            );
-            Err(Finding::new(FindingKind::LeakedEffect, message))
-        })
-    }
-}
-
-async fn yield_times(mut times: u8) {
-    std::future::poll_fn(|cx| {
-        let Some(left) = times.checked_sub(1) else { return Poll::Ready(()) };
-        times = left;
-        cx.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
 }

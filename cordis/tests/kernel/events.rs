@@ -272,3 +272,19 @@ async fn a_filter_picks_listeners_by_their_context_and_global_ones_pass() {
     root.emit(&Ping);
     assert_eq!(log.take(), ["plain", "chosen", "global"]);
 }
+
+#[tokio::test]
+async fn a_waterfall_nests_up_to_its_limit_and_is_refused_past_it() {
+    #[derive(cordis::Event)]
+    #[event(name = "deep", waterfall(u32))]
+    struct Deep;
+
+    let (root, _) = kernel();
+    let listen =
+        || root.on(|deep: Deep, next: cordis::Next<Deep>| async { Ok(next.run(deep).await? + 1) });
+    (0..256).for_each(|_| drop(listen()));
+    assert_eq!(root.waterfall(Deep, |_| async { Ok(0) }).await.unwrap(), 256);
+    listen();
+    let error = root.waterfall(Deep, |_| async { Ok(0) }).await.unwrap_err();
+    assert!(error.to_string().starts_with("`deep` has more than 256 listeners"), "{error}");
+}

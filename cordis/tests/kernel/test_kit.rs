@@ -184,7 +184,7 @@ fn a_veto_of_an_update_is_no_fault() {
 fn an_error_fails_the_check_unless_it_is_tolerated() {
     let plugin = |_: Context| async { Err("offline".into()) };
     assert_eq!(found(check_plugin(plugin)).0, FindingKind::Error);
-    check_plugin(plugin).tolerate(|report| report.error.to_string() == "offline").run();
+    check_plugin(plugin).tolerate(|finding| finding.message.ends_with(": offline")).run();
 }
 
 #[test]
@@ -263,4 +263,121 @@ fn the_seed_of_a_counterexample_finds_it_again_in_one_case() {
     let replay = format!("\n\nReplay it with `.seed({0})`, or CORDIS_SEED={0}.", first.seed);
     let steps = "It takes these steps:\n  1. mount `p` with 7\n  2. dispose everything";
     assert!(again.to_string().ends_with(&format!("{steps}{replay}")), "{again}");
+}
+
+#[test]
+fn a_plugin_that_refuses_every_config_does_not_pass() {
+    let check = check_plugin((|_: Context, _: Config<u8>| async { Ok(()) }).named("p"));
+    let finding = check.try_run().unwrap_err().finding;
+    assert_eq!(finding.kind, FindingKind::NotActive);
+    assert!(finding.message.starts_with("`p` never ran: invalid config at `.`"), "{finding}");
+}
+
+/// Takes a lock that a failure in between leaves taken.
+fn stuck(locked: Arc<AtomicUsize>) -> Check {
+    with_db(move |ctx: Context, db: Inject<Db>| async move {
+        locked.compare_exchange(0, 1, SeqCst, SeqCst).or(Err("already running"))?;
+        db.probe.touch()?;
+        ctx.defer(move || locked.store(0, SeqCst));
+        Ok(())
+    })
+}
+
+#[test]
+fn a_plugin_that_never_recovers_from_a_failure_is_found() {
+    let locked = Arc::<AtomicUsize>::default();
+    let (kind, message, steps) =
+        found(stuck(locked.clone()).before_each(move || locked.store(0, SeqCst)));
+    assert!(kind == FindingKind::Error && message.ends_with("already running"), "{message}");
+    assert!(
+        steps.contains("make a fake fail") && steps.ends_with("what failed or is missing"),
+        "{steps}"
+    );
+}
+
+#[test]
+fn state_that_carries_over_between_cases_is_pointed_out() {
+    let counterexample = stuck(Arc::default()).try_run().unwrap_err();
+    assert!(
+        counterexample.to_string().contains("Clear that state in `.before_each(…)`"),
+        "{counterexample}"
+    );
+}
+
+#[test]
+fn what_a_dependency_adds_for_itself_is_not_blamed_on_the_plugin() {
+    let warming = |ctx: Context, db: Option<Inject<Db>>| async move {
+        let later = ctx.clone();
+        ctx.timeout(Duration::from_secs(1), move || drop(later.on(|_: &Tick| {})));
+        db.is_none().then(|| ctx.on(|_: &Tick| {}));
+        Ok(())
+    };
+    let slow = |ctx: Context| async move { Ok(ctx.sleep(Duration::from_secs(5)).await?) };
+    assert!(with_db(slow).dependency(warming).try_run().is_ok());
+}
+
+#[test]
+fn a_leak_from_one_plugin_under_test_into_another_is_found() {
+    #[cordis::service(name = "bus")]
+    struct Bus(Context);
+
+    let bus = |ctx: Context| async move { Ok(ctx.provide(Arc::new(Bus(ctx.clone()))).map(drop)?) };
+    let guest = |_: Context, Inject(bus): Inject<Bus>| async move {
+        Ok(bus.0.on(|_: &Tick| {}).registered().map(drop)?)
+    };
+    assert_eq!(found(check_plugin(bus).plugin(guest)).0, FindingKind::LeakedEffect);
+}
+
+#[test]
+fn a_resource_closes_with_its_provider() {
+    let plugin = |ctx: Context| async move {
+        let cursor = ctx.get::<Db>().map(|db| db.probe.open("cursor"));
+        ctx.defer(move || cursor.map_or(Ok(()), |cursor| cursor.touch()));
+        Ok(())
+    };
+    let (kind, message, _) = found(with_db(plugin));
+    assert!(kind == FindingKind::UseAfterClose && message.starts_with("`cursor`"), "{message}");
+}
+
+#[test]
+fn a_slow_timer_beside_a_quick_one_gets_to_fire() {
+    let plugin = |ctx: Context| async move {
+        ctx.interval(Duration::from_secs(10), || {});
+        ctx.interval(Duration::from_secs(3600), || Err::<(), _>("hourly"));
+        Ok(())
+    };
+    let (_, message, steps) = found(check_plugin(plugin.named("p")).cases(32));
+    assert!(
+        message.ends_with("hourly") && steps.ends_with("wait for a timer"),
+        "{message}: {steps}"
+    );
+}
+
+#[test]
+fn a_loop_that_ignores_being_cut_off_can_still_be_dropped() {
+    let plugin = |ctx: Context| async move {
+        let own = ctx.clone();
+        ctx.spawn(async move {
+            while own.sleep(Duration::from_secs(1)).await.is_ok() || own.is_stale() {}
+        });
+        let pause = ctx.runtime().yield_now();
+        ctx.defer(|| pause);
+        Ok(())
+    };
+    assert!(check_plugin(plugin).cases(16).try_run().is_ok());
+}
+
+#[test]
+fn a_plugin_that_needs_tokio_is_pointed_to_it_and_a_check_refuses_to_run_inside_it() {
+    let plugin = |_: Context| async {
+        tokio::time::sleep(Duration::ZERO).await;
+        Ok(())
+    };
+    assert!(found(check_plugin(plugin)).1.ends_with("is checked with `.on_tokio()`"));
+    let tokio = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    assert!(
+        tokio
+            .block_on(async { found(check_plugin(plugin)).1 })
+            .ends_with("run it in a plain `#[test]`")
+    );
 }

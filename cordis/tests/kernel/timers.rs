@@ -184,3 +184,15 @@ async fn ticks_are_an_effect_until_they_are_dropped() {
     drop(ticks);
     assert_eq!(labels(&root.fiber()), NOTHING);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_task_or_a_setup_that_ends_because_its_sleep_was_cut_off_is_not_reported() {
+    let (root, reports) = kernel();
+    let fiber = root.plugin(|ctx: cordis::Context| async move {
+        ctx.spawn(ctx.sleep(std::time::Duration::from_secs(9)));
+        Ok(ctx.sleep(std::time::Duration::from_secs(9)).await?)
+    });
+    idle().await;
+    fiber.dispose().await.unwrap();
+    assert_eq!(reports.take(), NOTHING);
+}

@@ -211,7 +211,7 @@ impl Turn {
             log.end_step().map(|()| skipped)
         })?;
         if self.position.step % STEPS_PER_YIELD == STEPS_PER_YIELD - 1 {
-            yield_now().await;
+            self.agent().context().runtime().yield_now().await;
         }
         if self.ending.is_some() || !self.has_cause().await? {
             return Ok(None);
@@ -327,16 +327,4 @@ pub(crate) fn remove_claimed(
         log.append(LogEvent::InboxRemoved(InboxRemoved { ids, why }))?;
     }
     Ok(())
-}
-
-async fn yield_now() {
-    let mut yielded = false;
-    std::future::poll_fn(|cx| {
-        if std::mem::replace(&mut yielded, true) {
-            return std::task::Poll::Ready(());
-        }
-        cx.waker().wake_by_ref();
-        std::task::Poll::Pending
-    })
-    .await;
 }
