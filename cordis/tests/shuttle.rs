@@ -59,7 +59,6 @@ fn a_child_mounted_during_an_unload_is_refused_or_undone() {
             parent.dispose().await.unwrap();
             assert!(loads.is_clean());
         });
-        run.quiesce();
         assert!(loads.is_clean() && root.fiber().effects().is_empty());
     });
 }

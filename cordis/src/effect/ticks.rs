@@ -28,7 +28,12 @@ impl Ticks {
     pub async fn tick(&mut self) -> Result<(), KernelError> {
         let runtime = self.ctx.runtime();
         let sleep = self.ctx.sleep(self.due.saturating_sub(runtime.elapsed()));
-        self.stopped.until_cancelled(sleep).await.unwrap_or(Err(KernelError::Disposed))?;
+        let Some(slept) = self.stopped.until_cancelled(sleep).await else {
+            // As a sleep does, so that a loop which ignores the error can't spin.
+            runtime.yield_now().await;
+            return Err(KernelError::Disposed);
+        };
+        slept?;
         let now = runtime.elapsed().max(self.due);
         self.due = now.saturating_add(rest_of(self.period, now - self.due));
         Ok(())

@@ -102,10 +102,11 @@ impl Job {
             Self::Unwind(load) => load.unwind(),
             Self::Retire(load) => kernel.drop_contained(load),
             Self::Remove(mut node) => {
-                let (owner, waiters) = (node.owner.take(), mem::take(&mut node.waiters));
+                let (owner, serial) = (node.owner.take(), node.id.serial);
                 kernel.drop_contained(node);
                 owner.inspect(|owner| owner.load.finish(owner.id));
-                waiters.send(&Ok(FiberState::Disposed));
+                let waiters = kernel.graph.lock().departing.remove(&serial);
+                waiters.unwrap_or_default().send(&Ok(FiberState::Disposed));
             }
             Self::Ask(question) => {
                 let (ctx, provision, fiber, need, version) = &*question;

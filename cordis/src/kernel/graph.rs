@@ -4,7 +4,7 @@
 //! far as it can go without running user code. Values whose destructor may be user code are never
 //! dropped here: they leave as jobs.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::mem;
 use std::sync::{Arc, Weak};
 
@@ -19,6 +19,7 @@ use super::services::Wish;
 use super::{Awaited, FiberId, Job, Kernel, Kind, Load, Node, Phase, Undo};
 use crate::FiberState::{self, Active, Disposed, Failed, Loading, Pending, Unloading};
 use crate::scope::ScopeNode;
+use crate::util::Waiters;
 use crate::{Context, Effect, Error, KernelError, Lifecycle};
 
 pub(crate) type Settlement = Result<FiberState, KernelError>;
@@ -34,6 +35,8 @@ pub(crate) struct Graph {
     pub(super) reloads: Reloads,
     /// How many fibers are loading or unloading, plus the readiness tests yet to answer.
     pub(super) busy: usize,
+    /// The waits on each disposed fiber, by serial, until it is dropped and its parent knows.
+    pub(super) departing: BTreeMap<u64, Waiters<Settlement>>,
     /// Where lifecycle listeners register.
     pub(super) root_scope: Arc<ScopeNode>,
     notices: VecDeque<Notice>,
@@ -50,6 +53,7 @@ impl Graph {
             dirty: VecDeque::new(),
             jobs: Jobs::new(),
             releases: HashMap::new(),
+            departing: BTreeMap::new(),
             reloads: Reloads::default(),
             busy: 0,
             root_scope,
@@ -149,6 +153,9 @@ impl Graph {
     /// The result of a wait on `id`, or the means to wait for it.
     pub(crate) fn settlement(&mut self, id: FiberId) -> Result<Settlement, Receiver<Settlement>> {
         let Some(node) = self.get(id) else {
+            if let Some(waiters) = self.departing.get_mut(&id.serial) {
+                return Err(waiters.subscribe());
+            }
             return Ok(if id == FiberId::REFUSED {
                 Err(KernelError::Inactive)
             } else {
@@ -312,7 +319,8 @@ impl Graph {
 
     fn remove(&mut self, id: FiberId) {
         self.transition(id, Disposed);
-        let node = self.nodes.remove(id.index);
+        let mut node = self.nodes.remove(id.index);
+        self.departing.insert(id.serial, mem::take(&mut node.waiters));
         for need in &node.needs {
             need.slot.dependents.lock().remove(need.ticket);
         }

@@ -14,6 +14,8 @@ use super::{FiberId, Graph};
 pub(super) struct Reloads {
     /// For each fiber in a wave, its providers and their ancestors, which outlast a reload.
     pub(super) leanings: HashMap<FiberId, HashSet<FiberId>>,
+    /// All the fibers in those sets.
+    pub(super) leaned_on: HashSet<FiberId>,
     /// The fibers that may have gone without a service because of those. Sorted, so runs repeat.
     pub(super) held_back: BTreeSet<FiberId>,
 }
@@ -34,6 +36,7 @@ impl Graph {
         let loads = providers.filter_map(|provision| self.get(provision.owner)?.load.as_ref());
         let leaned_on: Vec<_> = loads.flat_map(|load| load.lineage()).map(|it| it.fiber).collect();
         if starts || leaned_on.iter().any(|fiber| leanings.contains_key(fiber)) {
+            self.reloads.leaned_on.extend(&leaned_on);
             self.reloads.leanings.entry(id).or_default().extend(leaned_on);
         }
     }

@@ -164,8 +164,7 @@ impl Graph {
         let Some(provision) = current.filter(|provision| provision.is(Visibility::Visible)) else {
             return Availability::Absent;
         };
-        // Nothing can lean on a fiber that has yet to load, which spares the usual case the walk.
-        if provision.id != need.bound && (node.load.is_some() || node.error.is_some()) {
+        if provision.id != need.bound && self.may_be_leaned_on(node) {
             let mut leaving = false;
             for support in self.supports([provision.owner], false) {
                 if support.id == node.id {
@@ -189,6 +188,16 @@ impl Graph {
             Some(false) => Availability::NotReady(provision),
             None => Availability::Unasked(provision),
         }
+    }
+
+    /// If not, no cycle can pass through it, which spares the usual case a walk of the graph.
+    fn may_be_leaned_on(&self, node: &Node) -> bool {
+        node.error.is_some()
+            || node.load.is_some()
+                && (!node.provisions.is_empty()
+                    || node.holders > 0
+                    || self.reloads.leaned_on.contains(&node.id)
+                    || !self.children(node).is_empty())
     }
 
     pub(super) fn wish(&mut self, id: FiberId) -> Wish {

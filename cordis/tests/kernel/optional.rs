@@ -188,3 +188,20 @@ async fn failing_plugins_do_not_retry_without_end_for_the_services_of_each_other
     root.fiber().ready().await.unwrap_err();
     assert!(loads.load(SeqCst) < 20, "{loads:?} loads");
 }
+
+#[tokio::test]
+async fn a_long_chain_of_optional_services_loads_link_by_link() {
+    const LINKS: u64 = 20_000;
+    let (root, _) = kernel();
+    for link in 0..LINKS {
+        root.isolate_as::<Db>(link).plugin(
+            move |ctx: cordis::Context, below: Option<cordis::Inject<Db>>| async move {
+                let next = ctx.isolate_as::<Db>(link + 1);
+                below.map(|cordis::Inject(below)| next.provide(below)).transpose()?;
+                Ok(())
+            },
+        );
+    }
+    root.isolate_as::<Db>(0).provide(std::sync::Arc::new(Db(7))).unwrap();
+    assert_eq!(root.isolate_as::<Db>(LINKS).get::<Db>().map(|db| db.0), Some(7));
+}
