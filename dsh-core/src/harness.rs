@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cordis::{BoxPlugin, Context, Inject, IntoPlugin, Report, Root, Runtime, Service};
 use dsh_session::store::{Filter, StoreError};
-use dsh_session::{Failure, Log, SessionHeader, Sessions};
+use dsh_session::{Failure, Log, Owner, SessionHeader, Sessions};
 
 use crate::agent::{AgentBuilder, Agents};
 use crate::tool::{IntoTool, State, Tools};
@@ -110,6 +110,14 @@ impl Harness {
     /// If there is no such session, or it is damaged.
     pub async fn read_session(&self, id: impl AsRef<str>) -> Result<Log, SetupError> {
         Ok(self.0.sessions.read(&self.0.ctx, &id.as_ref().parse()?).await?)
+    }
+
+    /// Stores an [imported](dsh_session::import) log as a session of `owner`, under the id in its header.
+    ///
+    /// # Errors
+    /// If the id is taken, or the store fails.
+    pub async fn import_session(&self, log: &Log, owner: Option<Owner>) -> Result<(), StoreError> {
+        self.0.sessions.import(&self.0.ctx, log, owner).await
     }
 
     /// Removes a session for good. Dispose its agent first.

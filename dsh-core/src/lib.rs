@@ -24,11 +24,13 @@
 //! | write tools, or a policy for them | [`mod@tool`] |
 //! | write a loop | [`turn`] |
 //! | add to the system prompt | [`system_prompt`] |
+//! | keep a long conversation going | [`compaction`] |
 //! | connect a model | [`model`] |
 //! | read or extend the log | [`session`] |
 //! | write any other plugin | [`cordis`] |
 
 pub mod agent;
+pub mod compaction;
 mod error;
 mod harness;
 pub mod model;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::Message;
+use crate::event::Replacement;
 use crate::shared_list::SharedList;
 
 /// The messages of a log at one moment: immutable, shared, and cloned in constant time.
@@ -15,13 +16,20 @@ use crate::shared_list::SharedList;
 pub struct History {
     messages: SharedList<Arc<Message>>,
     range: Range<usize>,
-    /// Shared by the snapshots of one log, each of which extends those before it.
+    /// Shared by snapshots that each extend those before them, and so renewed by a replacement.
     folds: Arc<Folds>,
+    /// Shared by all snapshots of one log.
+    log: Arc<()>,
 }
 
 impl History {
     pub(crate) fn new() -> Self {
-        Self { messages: SharedList::default(), range: 0..0, folds: Arc::default() }
+        Self {
+            messages: SharedList::default(),
+            range: 0..0,
+            folds: Arc::default(),
+            log: Arc::default(),
+        }
     }
 
     pub(crate) fn push(&mut self, message: Arc<Message>) {
@@ -36,11 +44,32 @@ impl History {
 
     /// A copy that will grow on its own, and so can't share folds.
     pub(crate) fn branch(&self) -> Self {
-        Self { folds: Arc::default(), ..self.clone() }
+        Self { folds: Arc::default(), log: Arc::default(), ..self.clone() }
     }
 
     pub(crate) fn is_from_same_log(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.folds, &other.folds)
+        Arc::ptr_eq(&self.log, &other.log)
+    }
+
+    /// The messages after `replacements`, which must be in order and in bounds.
+    pub(crate) fn replaced(&self, replacements: &[Replacement]) -> Self {
+        let (mut new, mut from) = (Self { log: self.log.clone(), ..Self::new() }, 0);
+        for Replacement { range, messages } in replacements {
+            self.messages
+                .range(from..range.start)
+                .chain(messages)
+                .for_each(|kept| new.push(kept.clone()));
+            from = range.end;
+        }
+        self.messages.range(from..self.len()).for_each(|kept| new.push(kept.clone()));
+        new
+    }
+
+    /// Whether this is `earlier` with only appends since, and no replacement. It takes constant time.
+    pub fn continues(&self, earlier: &Self) -> bool {
+        Arc::ptr_eq(&self.folds, &earlier.folds)
+            && self.range.start == earlier.range.start
+            && self.len() >= earlier.len()
     }
 
     /// How many messages it has.

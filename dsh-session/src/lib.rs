@@ -28,6 +28,7 @@ mod follow;
 mod header;
 mod history;
 mod id;
+pub mod import;
 mod log;
 mod message;
 mod record;

@@ -52,6 +52,8 @@ pub enum Source {
     },
     /// A tool.
     Tool,
+    /// A model that is not known, in an imported conversation.
+    Imported,
     /// A plugin that adds context.
     Plugin {
         /// Its name.
@@ -100,6 +102,11 @@ pub enum Image {
     Url {
         /// The address.
         url: String,
+    },
+    /// One whose bytes are not at hand. The model is told that there was an image.
+    Missing {
+        /// What it was known by.
+        missing: String,
     },
 }
 
@@ -193,7 +200,7 @@ impl From<Image> for Block {
 }
 
 impl Message {
-    fn new(role: Role, source: Source, content: Vec<Block>) -> Self {
+    pub(crate) fn new(role: Role, source: Source, content: Vec<Block>) -> Self {
         Self { id: MessageId::default(), role, content, source }
     }
 

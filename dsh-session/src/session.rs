@@ -310,6 +310,15 @@ impl Transaction<'_> {
         {
             Arc::make_mut(message).id = format!("m{seq}").into();
         }
+        if let LogEvent::HistoryEdit(edit) = &mut event {
+            let new =
+                edit.replacements.iter_mut().flat_map(|replacement| &mut replacement.messages);
+            for (index, message) in
+                new.enumerate().filter(|(_, message)| message.id.as_str().is_empty())
+            {
+                Arc::make_mut(message).id = format!("m{seq}.{index}").into();
+            }
+        }
         let record = Arc::new(Record { seq, time: unix_millis(&**self.ctx.runtime()), event });
         self.state.log.push(record.clone())?;
         Ok(record)

@@ -8,7 +8,7 @@ use cordis::{BoxPlugin, Context, Effect, Inject, IntoPlugin, KernelError, Regist
 use crate::log::check_json;
 use crate::session::unix_millis;
 use crate::store::{Filter, JsonlStore, MemoryStore, SessionStore, StoreError};
-use crate::{Log, LogError, Session, SessionHeader, SessionId};
+use crate::{Log, LogError, Owner, Session, SessionHeader, SessionId};
 
 /// A scope has one store, so all are registered under one name.
 const STORE: &str = "store";
@@ -77,6 +77,27 @@ impl Sessions {
         let header = Arc::new(header);
         let writer = self.with_store(ctx, |store| store.create(header.clone())).await?;
         Ok(Session::new(ctx.clone(), Log::new(header), writer))
+    }
+
+    /// Stores `log`, such as an [imported](crate::import) one, as a session of `owner` under the id in
+    /// its header.
+    ///
+    /// # Errors
+    /// [`StoreError::Exists`] if the id is taken. If the store fails, the session is removed again.
+    pub async fn import(
+        &self,
+        ctx: &Context,
+        log: &Log,
+        owner: Option<Owner>,
+    ) -> Result<(), StoreError> {
+        let header = Arc::new(SessionHeader { owner, ..SessionHeader::clone(log.header()) });
+        let mut writer = self.with_store(ctx, |store| store.create(header)).await?;
+        let written = writer.append(log.records().cloned().collect()).await;
+        drop(writer);
+        if written.is_err() {
+            self.delete(ctx, &log.header().id).await.ok();
+        }
+        written
     }
 
     /// Opens a stored session as its one writer. That alone appends nothing.

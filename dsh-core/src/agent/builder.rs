@@ -2,8 +2,10 @@ use std::any::Any;
 use std::sync::Arc;
 
 use cordis::{IntoPlugin, Registered};
+use dsh_session::event::{HistoryEdit, Replacement};
+use dsh_session::import::Chat;
 use dsh_session::store::StoreError;
-use dsh_session::{Owner, Session, SessionHeader, SessionId, Settings};
+use dsh_session::{Log, LogEvent, Owner, Session, SessionHeader, SessionId, Settings};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -29,6 +31,7 @@ pub struct AgentBuilder {
     cwd: Option<String>,
     params: Option<Result<Value, String>>,
     fewer_guards: bool,
+    chat: Chat,
     keep_alive: Option<Arc<dyn Any + Send + Sync>>,
 }
 
@@ -44,6 +47,7 @@ impl AgentBuilder {
             cwd: None,
             params: None,
             fewer_guards: false,
+            chat: Chat::default(),
             keep_alive: None,
         }
     }
@@ -74,6 +78,11 @@ impl AgentBuilder {
     pub fn params(self, params: impl Serialize) -> Self {
         let invalid = |error| format!("the agent's parameters can't be stored: {error}");
         Self { params: Some(serde_json::to_value(params).map_err(invalid)), ..self }
+    }
+
+    /// Starts the session from an existing conversation, if it has no events yet. Nothing in that is run.
+    pub fn chat(self, chat: Chat) -> Self {
+        Self { chat, ..self }
     }
 
     /// Lets [`open`](Self::open) resume a session whose agent had more plugins and tool lists of its
@@ -243,12 +252,19 @@ impl AgentBuilder {
             return Err(SetupError::Invalid(message.into()));
         }
         let sessions = &self.agents.services().sessions;
-        if stored.is_none() {
-            return Ok(sessions.create(&new.scope, header).await?);
-        }
-        let session = sessions.open(&new.scope, &header.id).await?;
+        let session = match stored {
+            None => sessions.create(&new.scope, header).await?,
+            Some(_) => sessions.open(&new.scope, &header.id).await?,
+        };
         // Another process may have deleted it and made a new one since its header was read.
         self.check_header(session.header())?;
+        if !self.chat.messages().is_empty() && session.read(Log::is_empty) {
+            let replacements =
+                vec![Replacement { range: 0..0, messages: self.chat.messages().to_vec() }];
+            let seed = LogEvent::HistoryEdit(HistoryEdit { by: "import".into(), replacements });
+            session.append(seed).map_err(StoreError::from)?;
+            session.flush().await?;
+        }
         Ok(session)
     }
 }

@@ -122,14 +122,23 @@ async fn send(agent: LocalAgent, id: RequestId, request: Request) -> cordis::Res
     Ok(agent.services().models.stream(agent.context(), request)?)
 }
 
-/// The ids of all calls in the history.
+/// The ids of all calls that have ever been in the history.
 #[derive(Default)]
 struct CallIds(HashSet<CallId>);
 
 impl Projection for CallIds {
     fn apply(&mut self, record: &Record) {
-        if let LogEvent::AssistantMessage(reply) = &record.event {
-            self.0.extend(reply.tool_calls().map(|call| call.id.clone()));
+        match &record.event {
+            LogEvent::AssistantMessage(reply) => {
+                self.0.extend(reply.tool_calls().map(|call| call.id.clone()))
+            }
+            LogEvent::HistoryEdit(edit) => {
+                let new = edit.replacements.iter().flat_map(|replacement| &replacement.messages);
+                self.0.extend(
+                    new.flat_map(|message| message.tool_calls()).map(|call| call.id.clone()),
+                );
+            }
+            _ => {}
         }
     }
 }

@@ -2,8 +2,10 @@
 
 mod agents;
 mod cancel;
+mod compaction;
 mod compile_errors;
 mod harness;
+mod imports;
 mod inbox;
 mod lifecycles;
 mod loops;

@@ -117,6 +117,9 @@ impl Encoded {
 fn user(blocks: &[Block]) -> WireMessage<'_> {
     let parts = blocks.iter().filter_map(|block| match block {
         Block::Text { text } if !text.trim().is_empty() => Some(Part::Text { text }),
+        Block::Image(Image::Missing { .. }) => {
+            Some(Part::Text { text: "(an image that is no longer available)" })
+        }
         Block::Image(Image::Url { url }) => {
             Some(Part::ImageUrl { image_url: ImageUrl { url: url.into() } })
         }

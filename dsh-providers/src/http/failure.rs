@@ -185,7 +185,9 @@ impl Endpoint {
             (ErrorCode::InvalidCredential, _) => format!("check {}", self.key_source),
             (ErrorCode::UnknownModel, _) => "check the model's name".into(),
             (ErrorCode::Quota, _) => "add credit to the account".into(),
-            (ErrorCode::ContextWindowExceeded, _) => "send less, or start a new session".into(),
+            (ErrorCode::ContextWindowExceeded, _) => {
+                "send less, or mount the `Compaction` plugin".into()
+            }
             (_, Some(300..400)) => "redirects are not followed, so give the final base URL".into(),
             (_, Some(404 | 405)) => "check the base URL, which often ends in `/v1`".into(),
             (code, _) if code.is_transient() => "try again later".into(),

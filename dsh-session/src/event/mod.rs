@@ -1,8 +1,10 @@
 //! The events of a log.
 //!
 //! A *step* is one model request and the tool calls it asks for; a *turn* is zero or more steps.
-//! Only `user/message`, `assistant/message` and `tool/result` add to the [`History`](crate::History).
+//! Only `user/message`, `assistant/message` and `tool/result` add to the [`History`](crate::History),
+//! and only `history/replace` changes it.
 
+mod history;
 mod inbox;
 mod model;
 mod tool;
@@ -15,6 +17,7 @@ use serde::de::DeserializeOwned;
 use serde::ser::SerializeStruct;
 use serde_json::value::RawValue;
 
+pub use history::{HistoryEdit, Replacement};
 pub use inbox::{
     InboxAdded, InboxClaimed, InboxRemoved, InboxReplaced, PromptValues, Queue, Removal,
 };
@@ -101,6 +104,8 @@ log_events! {
     ToolOutcome(ToolOutcome) = "tool/outcome",
     /// a call's result enters the history.
     ToolResult(ToolReturned) = "tool/result",
+    /// parts of the history give way to other messages. The events that added them stay.
+    HistoryEdit(HistoryEdit) = "history/replace",
     /// input is accepted.
     InboxAdded(InboxAdded) = "inbox/added",
     /// waiting input is edited.

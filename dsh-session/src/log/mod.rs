@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 pub use inbox::{Inbox, Queued};
 pub use rules::LogError;
-pub(crate) use rules::check_json;
+pub(crate) use rules::{check_conversation, check_json};
 
 use crate::event::{RequestContext, StepNumber, ToolOutcome};
 use crate::shared_list::SharedList;
@@ -105,6 +105,7 @@ impl Log {
             LogEvent::StepEnd(_) => self.in_step = false,
             LogEvent::RequestHeader(change) => self.request_header = Some(change.header.clone()),
             LogEvent::RequestContext(context) => self.request_context = Some(context.clone()),
+            LogEvent::HistoryEdit(edit) => self.history = self.history.replaced(&edit.replacements),
             LogEvent::UserMessage(message) => self.history.push(message.clone()),
             LogEvent::AssistantMessage(reply) if !reply.message.content.is_empty() => {
                 self.history.push(reply.message.clone());
@@ -258,7 +259,8 @@ impl Log {
             && match request.id {
                 RequestId::Side(_) => true,
                 RequestId::Step(_) => {
-                    request.history.len() == self.history.len()
+                    self.history.continues(&request.history)
+                        && request.history.len() == self.history.len()
                         && self.request_header.as_ref().is_some_and(same_header)
                 }
             }

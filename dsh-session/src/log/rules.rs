@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::Log;
-use crate::event::{AssistantChunk, SideRequest, StepNumber};
+use crate::event::{AssistantChunk, HistoryEdit, SideRequest, StepNumber};
 use crate::{Block, CallId, ErrorCode, Failure, LogEvent, Message, Record, RequestHeader, Role};
 
 /// JSON readers stop at 128 levels, and a record's envelope takes some of those.
@@ -104,6 +104,7 @@ impl Log {
                 self.no_open_call().map_err(hint)?;
                 check_input(message)
             }
+            LogEvent::HistoryEdit(edit) => self.no_open_call().and_then(|()| self.check_edit(edit)),
             LogEvent::RequestHeader(change) => check_header(&change.header),
             LogEvent::SideRequest(side) => self.check_side(side),
             LogEvent::AssistantChunk(chunk) => in_step().and_then(|()| check_chunk(chunk)),
@@ -159,6 +160,16 @@ impl Log {
         if waiting { Ok(()) } else { Err(format!("no message `{id}` is waiting in the inbox")) }
     }
 
+    fn check_edit(&self, edit: &HistoryEdit) -> Checked {
+        let ends = edit.replacements.iter().flat_map(|it| [it.range.start, it.range.end]);
+        require(
+            ends.chain([self.history.len()]).is_sorted(),
+            "its ranges overlap, or are past the history",
+        )?;
+        let edited = self.history.replaced(&edit.replacements);
+        check_conversation(edited.iter()).map_err(|(_, why)| why)
+    }
+
     fn check_side(&self, side: &SideRequest) -> Checked {
         check_header(&side.header)?;
         let (start, end) = (side.history.start, side.history.end);
@@ -166,24 +177,29 @@ impl Log {
         let splits = |at| self.history.get(at).is_some_and(|next| next.tool_result().is_some());
         require(start == end || !splits(start) && !splits(end), "it parts a call from its result")?;
         require(start < end || !side.extra.is_empty(), "it has no message")?;
-        check_conversation(&side.extra)
+        check_conversation(&side.extra).map_err(|(_, why)| why)
     }
 }
 
-/// Checks messages that stand outside the history.
-fn check_conversation(messages: &[Arc<Message>]) -> Checked {
-    let mut open = VecDeque::new();
-    for message in messages {
-        if message.tool_result().is_some() || !open.is_empty() {
-            check_result(message, open.pop_front())?;
+/// Checks a whole conversation. An error has the position of the message at fault.
+pub(crate) fn check_conversation<'a>(
+    messages: impl IntoIterator<Item = &'a Arc<Message>>,
+) -> Result<(), (usize, String)> {
+    let (mut open, mut caller) = (VecDeque::new(), 0);
+    for (at, message) in messages.into_iter().enumerate() {
+        let checked = if message.tool_result().is_some() || !open.is_empty() {
+            check_result(message, open.pop_front())
         } else if message.role == Role::Assistant {
-            check_reply(message)?;
             open.extend(message.tool_calls().map(|call| &call.id));
+            caller = at;
+            require(!message.content.is_empty(), "the message is empty")
+                .and_then(|()| check_reply(message))
         } else {
-            check_input(message)?;
-        }
+            check_input(message)
+        };
+        checked.map_err(|why| (at, why))?;
     }
-    require(open.is_empty(), "a call has no result")
+    require(open.is_empty(), "a call has no result").map_err(|why| (caller, why))
 }
 
 fn check_input(message: &Message) -> Checked {

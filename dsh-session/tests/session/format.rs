@@ -78,6 +78,11 @@ fn every_event() -> Vec<LogEvent> {
     for (turn, reason) in (2..).zip(reasons) {
         events.extend([turn_start(turn), LogEvent::TurnEnd(TurnEnd { turn, reason })]);
     }
+    let replacements = vec![Replacement {
+        range: 0..1,
+        messages: vec![Message::context("compaction", "So far.").into()],
+    }];
+    events.push(LogEvent::HistoryEdit(HistoryEdit { by: "summarise".into(), replacements }));
     events
 }
 

@@ -6,6 +6,7 @@ mod announcing;
 mod derived;
 mod following;
 mod format;
+mod imports;
 mod jsonl;
 mod rules;
 mod stores;
