@@ -252,7 +252,7 @@ impl SystemPrompt {
         struct Latest(Option<Arc<Message>>);
 
         let Latest(latest) = agent.session().history().fold("", |latest: &mut Latest, message| {
-            if matches!(&message.source, Source::Plugin { plugin } if plugin == FACTS) {
+            if states_facts(message) {
                 latest.0 = Some(message.clone());
             }
         });
@@ -266,4 +266,8 @@ impl SystemPrompt {
         };
         latest.is_none_or(|latest| latest.text() != text).then(|| Message::context(FACTS, text))
     }
+}
+
+pub(crate) fn states_facts(message: &Message) -> bool {
+    matches!(&message.source, Source::Plugin { plugin } if plugin == FACTS)
 }

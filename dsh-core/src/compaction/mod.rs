@@ -30,6 +30,7 @@ pub use summarise::Summarise;
 
 use crate::LocalAgent;
 use crate::model::{RequestError, Retry};
+use crate::system_prompt::states_facts;
 use crate::turn::{PreStep, plugin_failure};
 
 /// How often one request may be refused as too long, and still be tried again.
@@ -70,7 +71,8 @@ pub trait Strategy {
     fn name(&self) -> &str;
 
     /// The replacements to make, in order; none if it can't help. They are refused if they part a
-    /// call from its result, or don't make the history smaller.
+    /// call from its result, or don't make the history smaller. The newest message of
+    /// [facts](crate::system_prompt::SystemPrompt::fact) is put back if they leave it out.
     async fn plan(&self, job: &Job) -> Result<Vec<Replacement>>;
 }
 
@@ -199,10 +201,11 @@ fn append(agent: &LocalAgent, event: &impl CustomEvent) -> Result<(), Failure> {
 
 /// Returns whether `strategy` replaced anything.
 async fn apply(strategy: &dyn Strategy, job: &Job) -> Result<bool, Failure> {
-    let replacements = strategy.plan(job).await.map_err(plugin_failure)?;
+    let mut replacements = strategy.plan(job).await.map_err(plugin_failure)?;
     if replacements.is_empty() {
         return Ok(false);
     }
+    keep_facts(&job.history, &mut replacements);
     let refused = |why| {
         Failure::new(ErrorCode::Plugin, format!("`{}` changed nothing: {why}", strategy.name()))
     };
@@ -225,6 +228,17 @@ async fn apply(strategy: &dyn Strategy, job: &Job) -> Result<bool, Failure> {
         }))?;
         Ok(true)
     })
+}
+
+/// The step under way has already found the model's facts up to date, so they must stay in view.
+fn keep_facts(history: &History, replacements: &mut [Replacement]) {
+    let facts = history.iter().enumerate().filter(|(_, message)| states_facts(message));
+    if let Some((at, latest)) = facts.last()
+        && let Some(replacement) = replacements.iter_mut().find(|it| it.range.contains(&at))
+        && !replacement.messages.contains(latest)
+    {
+        replacement.messages.push(latest.clone());
+    }
 }
 
 impl Plugin for Compaction {

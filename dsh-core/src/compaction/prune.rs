@@ -23,23 +23,21 @@ impl Strategy for Prune {
 
     async fn plan(&self, job: &Job) -> Result<Vec<Replacement>> {
         let pruned = job.history.iter().enumerate().filter_map(|(at, message)| {
-            let messages = vec![Arc::new(Message::from(prune(message.tool_result()?)?))];
-            Some(Replacement { range: at..at + 1, messages })
+            let ToolResult { tool_call_id, content, is_error } = message.tool_result()?;
+            let (content, tool_call_id) = (ends(content)?, tool_call_id.clone());
+            let result = Message::from(ToolResult { tool_call_id, content, is_error: *is_error });
+            Some(Replacement { range: at..at + 1, messages: vec![Arc::new(result)] })
         });
         Ok(pruned.collect())
     }
 }
 
-fn prune(result: &ToolResult) -> Option<ToolResult> {
-    let len: usize = result.content.iter().filter_map(Block::as_text).map(str::len).sum();
-    let text = (len > LONGEST).then(|| result.text())?;
+/// `blocks` without the middle of their text, if that is long.
+pub(super) fn ends(blocks: &[Block]) -> Option<Vec<Block>> {
+    let len: usize = blocks.iter().filter_map(Block::as_text).map(str::len).sum();
+    let text = (len > LONGEST).then(|| Block::join_text(blocks))?;
     let (head, tail) = (text.floor_char_boundary(HEAD), text.ceil_char_boundary(len - TAIL));
     let cut = format!("{}\n[{} bytes pruned]\n{}", &text[..head], tail - head, &text[tail..]);
-    let images = result.content.iter().filter(|block| block.as_text().is_none()).cloned();
-    let content = [cut.into()].into_iter().chain(images).collect();
-    Some(ToolResult {
-        tool_call_id: result.tool_call_id.clone(),
-        content,
-        is_error: result.is_error,
-    })
+    let images = blocks.iter().filter(|block| block.as_text().is_none()).cloned();
+    Some([cut.into()].into_iter().chain(images).collect())
 }

@@ -2,9 +2,10 @@ use std::sync::Arc;
 
 use cordis::Result;
 use dsh_session::event::{Finish, Replacement};
-use dsh_session::{ErrorCode, History, Message};
+use dsh_session::{ErrorCode, History, Message, MessageId, Role, Source};
 
-use super::{Job, Strategy, estimate_tokens};
+use super::{Job, Strategy, estimate_tokens, prune};
+use crate::system_prompt::states_facts;
 
 const MAX_SUMMARY_TOKENS: u32 = 8_192;
 
@@ -17,7 +18,8 @@ tool, and answer with the summary alone.";
 /// A [`Strategy`] that has the agent's model summarise the oldest part of the history.
 ///
 /// The request keeps the conversation's own system prompt and tools, so that the provider's cache
-/// serves it. If it is itself too long, it is made again for half as much.
+/// serves it. If it is itself too long, it is made again for half as much. An earlier prompt
+/// that no request can hold keeps only its ends.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Summarise;
 
@@ -30,8 +32,9 @@ impl Strategy for Summarise {
     async fn plan(&self, job: &Job) -> Result<Vec<Replacement>> {
         let mut cut = first_kept(&job.history, job.keep_tokens);
         // Summarising a summary alone would only lose detail.
-        let earlier = job.history.get(0).is_some_and(|first| is_summary(first));
-        while cut > usize::from(earlier) {
+        let earlier =
+            job.history.iter().take_while(|it| is_summary(it) || states_facts(it)).count();
+        while cut > earlier {
             let last_header = job.agent.session().read(|log| log.request_header().cloned());
             let request = job.agent.side("summary").history(0..cut).header(|header| {
                 last_header.inspect(|last| header.clone_from(last));
@@ -40,13 +43,18 @@ impl Strategy for Summarise {
             });
             let reply = match request.message(Message::context(SOURCE, INSTRUCTION)).await {
                 Err(failure) if failure.code == ErrorCode::ContextWindowExceeded => {
+                    if let Some(shortened) = shorten_refused(&job.history, cut) {
+                        return Ok(vec![shortened]);
+                    }
                     cut = boundary(&job.history, cut / 2);
                     continue;
                 }
                 reply => reply?,
             };
             let summary = reply.text();
-            if reply.finish != Finish::Stop || summary.trim().is_empty() {
+            // Text before a call is a preamble, not a summary.
+            let calls = reply.tool_calls().next().is_some();
+            if reply.finish != Finish::Stop || calls || summary.trim().is_empty() {
                 return Err("the model gave no whole summary".into());
             }
             let summary = format!("<compacted-summary>\n{}\n</compacted-summary>", summary.trim());
@@ -60,17 +68,37 @@ impl Strategy for Summarise {
 const SOURCE: &str = "compaction";
 
 fn is_summary(message: &Message) -> bool {
-    matches!(&message.source, dsh_session::Source::Plugin { plugin } if plugin == SOURCE)
+    matches!(&message.source, Source::Plugin { plugin } if plugin == SOURCE)
 }
 
-/// Where the tail begins: the newest message at least, and more up to `tokens`.
+/// The position after the model's last reply.
+fn unanswered(history: &History) -> usize {
+    history.len() - history.iter().rev().take_while(|it| it.role != Role::Assistant).count()
+}
+
+/// Cuts down input that was never answered and is most of what comes before `cut`. Left whole, it
+/// would fail every later request.
+fn shorten_refused(history: &History, cut: usize) -> Option<Replacement> {
+    let total: u64 = history.iter().take(cut).map(|message| estimate_tokens(message)).sum();
+    let mut candidates = history.iter().enumerate().take(cut).skip(unanswered(history));
+    let (at, long) = candidates.find(|(_, message)| estimate_tokens(message) > total / 2)?;
+    let mut short = Message::clone(long);
+    (short.id, short.content) = (MessageId::default(), prune::ends(&long.content)?);
+    Some(Replacement { range: at..at + 1, messages: vec![Arc::new(short)] })
+}
+
+/// Where the tail begins: at the prompt that awaits its answer, or else at the newest message, and
+/// earlier as far as `tokens` reach.
 fn first_kept(history: &History, tokens: u64) -> usize {
     let sums = history.iter().rev().scan(0, |sum, message| {
         *sum += estimate_tokens(message);
         Some(*sum)
     });
     let kept = sums.take_while(|sum| *sum <= tokens).count().max(1);
-    boundary(history, history.len().saturating_sub(kept))
+    let start = history.len().saturating_sub(kept);
+    let waiting = history.iter().enumerate().skip(unanswered(history));
+    let prompt = waiting.filter(|(_, message)| message.source == Source::User).last();
+    boundary(history, prompt.map_or(start, |(at, _)| at.min(start)))
 }
 
 /// The last position up to `at` that doesn't part a call from its result.

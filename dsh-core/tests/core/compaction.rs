@@ -1,15 +1,17 @@
 //! Pruning and summarising a history, under pressure, on overflow and by hand.
 
-use proptest::strategy::Strategy as _;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use dsh_core::compaction::{Compaction, CompactionEnded, Job, Strategy, estimate_tokens};
 use dsh_core::cordis::testing::check_plugin;
 use dsh_core::cordis::testing::proptest::prelude::*;
+use dsh_core::cordis::testing::proptest::strategy::Strategy as _;
 use dsh_core::cordis::testing::proptest::test_runner::RngSeed;
 use dsh_core::prelude::*;
 use dsh_core::session::event::Replacement;
 use dsh_core::session::{ErrorCode, LogEvent, Request, RequestId};
+use dsh_core::system_prompt::SystemPrompt;
 use dsh_core::testing::{ScriptedModel, ScriptedReply, assert_logged, call, fail, say};
 
 use crate::support::*;
@@ -126,6 +128,57 @@ async fn an_overflow_is_compacted_and_retried_even_if_the_first_summary_does_not
 }
 
 #[tokio::test]
+async fn a_prompt_that_no_request_can_hold_does_not_block_the_next() -> Result<()> {
+    let model = model(3_000, || say("So far."));
+    let (harness, agent) = agent_with(&model, Compaction::new()).await?;
+    agent.run("first").await?;
+    assert!(agent.run(words(10_000)).await.is_err());
+    assert_eq!(agent.run("never mind").await?.text(), "ok");
+    assert!(agent.history().await?.iter().any(|it| it.text().contains("[34880 bytes pruned]")));
+    assert_logged(&harness, &model).await;
+    Ok(())
+}
+
+/// The texts of the last request, after `prompts` with a fact that `fact` gives for each step.
+async fn last_request_with_a_fact(
+    compaction: Compaction,
+    fact: fn(usize) -> String,
+    prompts: &[String],
+) -> Result<Vec<String>> {
+    let model = model(1_000, || say("So far."));
+    let (harness, agent) = agent_with(&model, compaction).await?;
+    let (ctx, steps) = (harness.context(), AtomicUsize::new(0));
+    ctx.get::<SystemPrompt>()
+        .unwrap()
+        .fact(ctx, "place", move |_| fact(steps.fetch_add(1, Relaxed)))?;
+    for prompt in prompts {
+        agent.run(prompt.as_str()).await?;
+    }
+    assert_logged(&harness, &model).await;
+    Ok(model.requests().last().unwrap().messages().map(|message| message.text()).collect())
+}
+
+#[tokio::test]
+async fn the_facts_stay_in_view_in_the_step_that_compacts() -> Result<()> {
+    let prompts = [words(850), words(200)];
+    for compaction in [Compaction::new(), Compaction::new().context_window(1_000)] {
+        let texts = last_request_with_a_fact(compaction, |_| "In Oslo.".into(), &prompts).await?;
+        assert_eq!(texts[0], SUMMARY);
+        assert_eq!(texts.iter().filter(|text| text.ends_with("In Oslo.")).count(), 1);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_prompt_is_kept_whole_though_context_follows_it() -> Result<()> {
+    let (fact, prompts) = (|step| format!("Day {step}."), [words(850), words(200)]);
+    let texts = last_request_with_a_fact(Compaction::new(), fact, &prompts).await?;
+    assert_eq!(texts[..2], [SUMMARY, &prompts[1]]);
+    assert!(texts[2].ends_with("Day 1."));
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_request_that_can_not_be_shortened_is_not_sent_again() -> Result<()> {
     let model = model(100, || say("So far."));
     let (_harness, agent) = agent_with(&model, Compaction::new()).await?;
@@ -144,6 +197,7 @@ async fn a_summary_that_fails_is_cut_off_or_is_no_smaller_loses_nothing_and_the_
         (fail(ErrorCode::Server, "down"), "down"),
         (say("So").cut_off(), "the model gave no whole summary"),
         (call("dump", "{}"), "the model gave no whole summary"),
+        (say("Let me look.").call("dump", "{}"), "the model gave no whole summary"),
         (say(words(2_000)), "`summarise` changed nothing: its result is no smaller"),
     ] {
         let model = model(10_000, move || reply.clone());
