@@ -5,6 +5,7 @@
 mod corpus;
 mod failures;
 mod lifecycles;
+mod live;
 mod replies;
 mod requests;
 mod server;
