@@ -1,8 +1,9 @@
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{ImportError, text};
+use super::{ImportError, flag, parse, text};
 use crate::log::check_conversation;
 use crate::{Block, Image, Message, Role, Source, ToolCall, ToolResult};
 
@@ -42,6 +43,8 @@ impl Chat {
     }
 
     /// From Chat Completions JSON: an array of messages, or a request body that has `messages`.
+    /// System and developer messages, wherever they stand, are joined as the [`system`](Self::system)
+    /// prompt. A speaker's `name` and an empty reply are left out.
     ///
     /// # Errors
     /// Those of [`new`](Self::new), and for a role or a kind of content that has no equal here.
@@ -76,24 +79,28 @@ type Read = fn(&mut Reader, usize, &Value) -> Result<(), String>;
 impl Reader {
     fn read(json: &str, read: Read) -> Result<Chat, ImportError> {
         let whole = |why| ImportError::new("the chat", why);
-        let body: Value = serde_json::from_str(json.trim_start_matches('\u{feff}'))
-            .map_err(|error| whole(error.to_string()))?;
+        let body = parse(json.trim_start_matches('\u{feff}').as_bytes())
+            .map_err(|error| whole(format!("it is not one JSON array or object: {error}")))?;
         let messages = body.get("messages").unwrap_or(&body).as_array();
         let messages =
             messages.ok_or_else(|| whole("it is not an array, and has no `messages`".into()))?;
         let mut reader = Self::default();
-        reader.system.extend(
-            blocks(&body["system"])
-                .map_err(whole)?
-                .iter()
-                .filter_map(Block::as_text)
-                .map(Into::into),
-        );
+        blocks(&body["system"])
+            .and_then(|content| reader.instruct(&content))
+            .map_err(|why| ImportError::new("`system`", why))?;
         for (number, message) in (1..).zip(messages) {
             read(&mut reader, number, message)
                 .map_err(|why| ImportError::new(format_args!("message {number}"), why))?;
         }
         reader.finish()
+    }
+
+    fn instruct(&mut self, content: &[Block]) -> Result<(), String> {
+        for block in content {
+            let why = "a system prompt can hold only text; move the rest to a user message";
+            self.system.push(block.as_text().ok_or(why)?.into());
+        }
+        Ok(())
     }
 
     fn push(&mut self, number: usize, role: Role, content: Vec<Block>) {
@@ -105,9 +112,17 @@ impl Reader {
     }
 
     fn openai(&mut self, number: usize, message: &Value) -> Result<(), String> {
-        let mut content = blocks(&message["content"])?;
+        let mut content = content(message)?;
+        let calls = match &message["tool_calls"] {
+            Value::Null => &[][..],
+            Value::Array(calls) => calls,
+            _ => return Err("`tool_calls` is not an array".into()),
+        };
         match text(message, "role")?.to_ascii_lowercase().as_str() {
-            "system" | "developer" => self.system.push(Block::join_text(&content)),
+            "system" | "developer" | "user" | "tool" if !calls.is_empty() => {
+                return Err("it has `tool_calls`, so its role must be `assistant`".into());
+            }
+            "system" | "developer" => self.instruct(&content)?,
             "user" => self.push(number, Role::User, content),
             "tool" => {
                 let tool_call_id = text(message, "tool_call_id")?.into();
@@ -115,32 +130,33 @@ impl Reader {
                     .push((number, ToolResult { tool_call_id, content, is_error: false }.into()));
             }
             "assistant" => {
-                if !message["function_call"].is_null() {
-                    return Err("`function_call` is the old form; write it as `tool_calls`".into());
-                }
                 let reasoning = ["reasoning_content", "reasoning"]
                     .iter()
-                    .find_map(|field| message[field].as_str());
-                let reasoning = reasoning.filter(|text| !text.is_empty());
+                    .find(|field| !message[field].is_null() && message[field] != "");
+                let reasoning = reasoning.map(|field| text(message, field)).transpose()?;
                 content.splice(0..0, reasoning.map(|text| Block::Reasoning { text: text.into() }));
                 content.extend(blocks(&message["refusal"])?);
-                for call in message["tool_calls"].as_array().into_iter().flatten() {
+                for call in calls {
                     let function = &call["function"];
                     content.push(tool_call(
                         text(call, "id")?,
                         text(function, "name")?,
                         &function["arguments"],
-                    ));
+                    )?);
                 }
                 self.push(number, Role::Assistant, content);
             }
-            other => return Err(format!("its role is `{other}`")),
+            other => {
+                return Err(format!(
+                    "its role is `{other}`; use `system`, `user`, `assistant` or `tool`"
+                ));
+            }
         }
         Ok(())
     }
 
     fn anthropic(&mut self, number: usize, message: &Value) -> Result<(), String> {
-        let content = blocks(&message["content"])?;
+        let content = content(message)?;
         match text(message, "role")?.to_ascii_lowercase().as_str() {
             _ if !message["tool_calls"].is_null() => {
                 return Err("it has `tool_calls`; is this OpenAI's format?".into());
@@ -167,33 +183,63 @@ impl Reader {
         // Providers take a reply's results in any order, and a log takes them in that of its calls.
         for at in 0..self.messages.len() {
             let (before, after) = self.messages.split_at_mut(at + 1);
-            let calls: Vec<_> = before[at].1.tool_calls().map(|call| &call.id).collect();
+            let calls: HashMap<_, _> =
+                before[at].1.tool_calls().map(|call| &call.id).zip(0..).collect();
             let results = after
                 .iter()
                 .take(calls.len())
                 .take_while(|(_, next)| next.tool_result().is_some())
                 .count();
             after[..results].sort_by_cached_key(|(_, message)| {
-                calls.iter().position(|id| {
-                    message.tool_result().is_some_and(|result| result.tool_call_id == **id)
-                })
+                let place =
+                    message.tool_result().and_then(|result| calls.get(&result.tool_call_id));
+                place.copied().unwrap_or(usize::MAX)
             });
         }
         let (numbers, messages): (Vec<_>, Vec<_>) =
             self.messages.into_iter().map(|(number, message)| (number, Arc::new(message))).unzip();
-        check_conversation(&messages)
-            .map_err(|(at, why)| ImportError::new(format_args!("message {}", numbers[at]), why))?;
+        check_conversation(&messages).map_err(|(at, mut why)| {
+            if ["no result", "result is due", "open call"].iter().any(|it| why.contains(it)) {
+                why += "; put one result for each call right after its reply, or remove both";
+            }
+            ImportError::new(format_args!("message {}", numbers[at]), why)
+        })?;
         Ok(Chat { system: self.system.join("\n\n"), messages })
     }
 }
 
-fn tool_call(id: &str, name: &str, arguments: &Value) -> Block {
+fn tool_call(id: &str, name: &str, arguments: &Value) -> Result<Block, String> {
+    if id.is_empty() || name.is_empty() {
+        return Err("a call's `id` or `name` is empty; give it one".into());
+    }
     let arguments = match arguments {
         Value::String(text) => text.clone(),
         Value::Null => String::new(),
         object => object.to_string(),
     };
-    Block::ToolCall(ToolCall { id: id.into(), name: name.into(), arguments })
+    Ok(Block::ToolCall(ToolCall { id: id.into(), name: name.into(), arguments }))
+}
+
+/// A message's content. One that keeps what it says elsewhere would otherwise pass for an empty one.
+fn content(message: &Value) -> Result<Vec<Block>, String> {
+    if !message["function_call"].is_null() {
+        return Err("`function_call` is the old form; write it as `tool_calls`".into());
+    }
+    let content = blocks(&message["content"])?;
+    let unread = |field: &&str| match *field {
+        "audio" | "parts" | "text" | "message" => content.is_empty(),
+        field => matches!(field, "toolCalls" | "images"),
+    };
+    let given = |value: &Value| {
+        !value.is_null() && value != "" && value.as_array().is_none_or(|all| !all.is_empty())
+    };
+    let fields = message.as_object().into_iter().flatten().filter(|(_, value)| given(value));
+    match fields.map(|(field, _)| field.as_str()).find(unread) {
+        Some(field) => Err(format!(
+            "`{field}` can't be read; write it as `content` or `tool_calls`, or remove it"
+        )),
+        None => Ok(content),
+    }
 }
 
 /// Content in either provider's form. Their kinds of part have different names, so one reader serves.
@@ -233,11 +279,11 @@ fn block(part: &Value) -> Result<Option<Block>, String> {
                 inline(text(&part["source"], "media_type")?, text(&part["source"], "data")?).into()
             }
         },
-        "tool_use" => tool_call(text(part, "id")?, text(part, "name")?, &part["input"]),
+        "tool_use" => tool_call(text(part, "id")?, text(part, "name")?, &part["input"])?,
         "tool_result" => Block::ToolResult(ToolResult {
             tool_call_id: text(part, "tool_use_id")?.into(),
             content: blocks(&part["content"])?,
-            is_error: part["is_error"] == true,
+            is_error: flag(part, "is_error")?,
         }),
         other => {
             return Err(format!(

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::upstream_file::decompress;
-use super::{ImportError, text};
+use super::{ImportError, flag, parse, text};
 use crate::event::{
     CancelCause, EndReason, Finish, HistoryEdit, Replacement, Reply, StepNumber, ToolOutcome,
     ToolReturned, TurnEnd, TurnStart,
@@ -22,18 +22,24 @@ use crate::{
 ///
 /// Its turns, steps, messages and calls become ours, and derive the same history. Every other event is
 /// kept under its type with `upstream/` before it. Its preset is not kept, and its images become
-/// [missing](Image::Missing), since their bytes are not in the file. A torn end is dropped.
+/// [missing](Image::Missing), since their bytes are not in the file. Of a torn end, the whole lines are kept.
 ///
 /// # Errors
 /// If the file is damaged, of another version, or over 1 GiB once it is decompressed.
 pub fn deepseek_harness(file: &[u8], id: SessionId) -> Result<Log, ImportError> {
     let file = decompress(file)?;
     let file = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&file);
-    let lines = (1..).zip(file.split_inclusive(|byte| *byte == b'\n'));
+    if file.starts_with(b"\xff\xfe") || file.starts_with(b"\xfe\xff") {
+        return Err(ImportError::new("the file", "it is UTF-16; save it as UTF-8"));
+    }
+    // A crash can leave zeros where the last write should be.
+    let end = file.iter().rposition(|byte| *byte != 0 && !byte.is_ascii_whitespace());
+    let lines = file[..end.map_or(0, |last| last + 1)].split(|byte| *byte == b'\n');
+    let mut lines = (1..).zip(lines).filter(|(_, line)| !line.trim_ascii().is_empty()).peekable();
     let mut importer = None;
-    for (number, line) in lines.filter(|(_, line)| !line.trim_ascii().is_empty()) {
-        let read = match (serde_json::from_slice(line), &mut importer) {
-            (Err(error), Some(_)) if error.is_eof() && !line.ends_with(b"\n") => break,
+    while let Some((number, line)) = lines.next() {
+        let read = match (parse(line), &mut importer) {
+            (Err(error), Some(_)) if error.is_eof() && lines.peek().is_none() => break,
             (Err(error), _) => Err(error.to_string().replace(" at line 1 column ", " at column ")),
             (Ok(header), None) => {
                 Importer::new(&header, id.clone()).map(|new| importer = Some(new))
@@ -78,6 +84,7 @@ impl Importer {
             ));
         }
         let event = match kind {
+            "session" => return Err("a second session starts here; import each on its own".into()),
             "user/message" | "assistant/message" | "tool/result" => {
                 self.surface_event(kind, &row)?
             }
@@ -96,9 +103,15 @@ impl Importer {
     fn surface_event(&mut self, kind: &str, row: &Value) -> Result<LogEvent, String> {
         let data = &row["data"];
         let message = message(if kind == "user/message" { data } else { &data["message"] })?;
+        if (message.role == Role::Assistant) != (kind == "assistant/message") {
+            return Err(format!("its role doesn't fit `{kind}`"));
+        }
         let visible = message.role == Role::User || !message.content.is_empty();
         let sources = Option::<Vec<u64>>::deserialize(&row["sourceEventSeqs"])
-            .map_err(|error| error.to_string())?;
+            .map_err(|error| format!("`sourceEventSeqs`: {error}"))?;
+        if kind != "assistant/message" && sources.as_ref().is_some_and(Vec::is_empty) {
+            return Err("only a reply's `sourceEventSeqs` may be empty".into());
+        }
         let distinct: HashSet<_> = sources.iter().flatten().copied().collect();
         if distinct.len() != sources.map_or(0, |all| all.len())
             || distinct.iter().any(|seq| *seq >= self.seq)
@@ -111,7 +124,9 @@ impl Importer {
             return self.appended(kind, data, message);
         }
         let position = |end: &str| self.surface.iter().position(|(seq, _)| operation[end] == *seq);
-        let ends = position("start").zip(position("end")).filter(|(start, end)| start <= end);
+        let ends = position("start")
+            .zip(position("end"))
+            .filter(|(start, end)| operation["op"] == "replace" && start <= end);
         let (start, end) =
             ends.ok_or("`surfaceOp` is neither `append` nor a range of the history")?;
         let before = self.surface[..start].iter().filter(|(_, visible)| *visible).count();
@@ -120,6 +135,15 @@ impl Importer {
             return Err("`sourceEventSeqs` leaves out an event that is replaced".into());
         }
         let range = before..before + removed.iter().filter(|(_, visible)| *visible).count();
+        if kind == "tool/result" {
+            let call = |message: &Message| {
+                message.tool_result().map(|it| (it.tool_call_id.clone(), it.is_error))
+            };
+            let old = self.log.history().get(before).filter(|_| start == end && !range.is_empty());
+            if old.and_then(|old| call(old)).is_none_or(|old| Some(old) != call(&message)) {
+                return Err("a tool result may replace only the content of one tool result".into());
+            }
+        }
         let messages = visible.then(|| Arc::new(message)).into_iter().collect();
         let replacements = vec![Replacement { range, messages }];
         Ok(LogEvent::HistoryEdit(HistoryEdit { by: "upstream".into(), replacements }))
@@ -163,6 +187,12 @@ fn members(kind: &str, data: &Value) -> Result<u64, String> {
         "tool-call-chunks" => "args",
         _ => return Ok(1),
     };
+    let all = |field: &str, fits: fn(&Value) -> bool| {
+        data[field].as_array().is_some_and(|items| items.iter().all(fits))
+    };
+    if !all(list, Value::is_string) || !all("dt", Value::is_number) {
+        return Err(format!("`{list}` must list strings, and `dt` numbers"));
+    }
     let len = |field: &str| data[field].as_array().map(Vec::len);
     let members = len(list).filter(|members| len("dt").is_some_and(|gaps| gaps + 1 == *members));
     members.map(|members| members as u64).ok_or_else(|| format!("`dt` doesn't fit `{list}`"))
@@ -248,7 +278,7 @@ fn blocks(holder: &Value) -> Result<Vec<Block>, String> {
             "tool-result" => Block::ToolResult(ToolResult {
                 tool_call_id: text(theirs, "toolCallId")?.into(),
                 content: blocks(theirs)?,
-                is_error: theirs["isError"] == true,
+                is_error: flag(theirs, "isError")?,
             }),
             other => return Err(format!("it has a block of the unknown type `{other}`")),
         })
