@@ -55,6 +55,12 @@ pub struct Prompt {
 }
 
 impl Prompt {
+    #[cfg(feature = "testing")]
+    pub(crate) fn logged(added: &dsh_session::event::InboxAdded) -> Self {
+        let values = Ok(PromptValues::clone(&added.values));
+        Self { message: Message::clone(&added.message), values }
+    }
+
     /// A prompt with no values.
     pub fn new(message: impl Into<Message>) -> Self {
         Self { message: message.into(), values: Ok(PromptValues::new()) }

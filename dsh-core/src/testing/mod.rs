@@ -24,9 +24,13 @@
 //! # Ok(()) }
 //! ```
 
+#[cfg(feature = "testing")]
+mod replay;
 mod scripted;
 
 use dsh_session::Log;
+#[cfg(feature = "testing")]
+pub use replay::{Replay, Rerecord, assert_replays};
 pub use scripted::{ScriptedModel, ScriptedReply, call, fail, say};
 
 use crate::Harness;

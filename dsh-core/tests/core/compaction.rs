@@ -149,13 +149,19 @@ async fn last_request_with_a_fact(
     let (harness, agent) = agent_with(&model, compaction).await?;
     let (ctx, steps) = (harness.context(), AtomicUsize::new(0));
     ctx.get::<SystemPrompt>()
-        .unwrap()
+        .ok_or("no system prompt")?
         .fact(ctx, "place", move |_| fact(steps.fetch_add(1, Relaxed)))?;
     for prompt in prompts {
         agent.run(prompt.as_str()).await?;
     }
     assert_logged(&harness, &model).await;
-    Ok(model.requests().last().unwrap().messages().map(|message| message.text()).collect())
+    Ok(model
+        .requests()
+        .last()
+        .ok_or("no request")?
+        .messages()
+        .map(|message| message.text())
+        .collect())
 }
 
 #[tokio::test]

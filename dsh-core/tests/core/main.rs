@@ -10,6 +10,7 @@ mod inbox;
 mod lifecycles;
 mod loops;
 mod presets;
+mod replay;
 mod requests;
 mod resume;
 mod runs;

@@ -1,5 +1,6 @@
 //! The store seam, and the two stores that need no database.
 
+mod export;
 mod jsonl;
 mod jsonl_format;
 mod memory;

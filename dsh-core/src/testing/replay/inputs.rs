@@ -1,0 +1,94 @@
+//! Sending a recording's input again.
+
+use std::collections::HashMap;
+
+use cordis::Result;
+use dsh_session::event::{EndReason, InboxAdded, Queue, TurnEnd};
+use dsh_session::{Log, LogEvent};
+
+use crate::LocalAgent;
+use crate::agent::Prompt;
+
+/// For each turn, the input that was waiting when it started and that it claimed. The rest is what
+/// plugins and tools add, and they will again.
+pub(super) fn turns(log: &Log) -> Vec<Vec<InboxAdded>> {
+    let (mut waiting, mut turns) = (HashMap::new(), Vec::<Vec<_>>::new());
+    for record in log.records() {
+        match &record.event {
+            LogEvent::TurnStart(_) => turns.push(Vec::new()),
+            LogEvent::InboxAdded(added) => {
+                waiting.insert(&added.message.id, (turns.len(), added.clone()));
+            }
+            LogEvent::InboxReplaced(edit) => {
+                waiting
+                    .entry(&edit.message.id)
+                    .and_modify(|it| it.1.message = edit.message.clone());
+            }
+            LogEvent::InboxClaimed(claimed) => {
+                let (number, claimed) = (turns.len(), claimed.ids.iter());
+                let earlier =
+                    claimed.filter_map(|id| waiting.remove(id)).filter(|it| it.0 < number);
+                if let Some(turn) = turns.last_mut() {
+                    turn.extend(earlier.map(|(_, added)| added));
+                }
+            }
+            _ => {}
+        }
+    }
+    turns
+}
+
+fn ends(log: &Log) -> impl Iterator<Item = &TurnEnd> {
+    log.records().filter_map(|record| match &record.event {
+        LogEvent::TurnEnd(end) => Some(end),
+        _ => None,
+    })
+}
+
+pub(super) fn check_replayable(log: &Log) -> Result<()> {
+    let cut_short =
+        |end: &TurnEnd| matches!(end.reason, EndReason::Cancelled { .. } | EndReason::Interrupted);
+    if log.in_turn() || ends(log).any(cut_short) {
+        return Err("it has a turn that was cancelled or cut short; record one that ends".into());
+    }
+    ends(log).next().map(drop).ok_or_else(|| "it has no turn".into())
+}
+
+pub(super) fn check_no_failure(log: &Log) -> Result<()> {
+    ends(log).try_for_each(|TurnEnd { turn, reason }| match reason {
+        EndReason::Error { failure } => {
+            Err(format!("turn {turn} failed, so the file is left as it was: {failure}").into())
+        }
+        _ => Ok(()),
+    })
+}
+
+pub(super) async fn send(recorded: &Log, agent: &LocalAgent) -> Result<()> {
+    for (done, mut inputs) in (0..).zip(turns(recorded)) {
+        agent.idle().await?;
+        // A plugin may have started this turn itself, or have queued some of its input.
+        if agent.session().read(|log| log.position().turn) > done {
+            continue;
+        }
+        for queued in agent.inbox().await? {
+            let same = |added: &InboxAdded| added.message.content == queued.message.content;
+            if let Some(at) = inputs.iter().position(same) {
+                inputs.remove(at);
+            }
+        }
+        // Only the last may wake the agent, or the turn would start without the others.
+        inputs.sort_by_key(|added| added.queue == Queue::NextTurn);
+        let last = inputs.pop();
+        for added in &inputs {
+            agent.inject(Prompt::logged(added)).await?;
+        }
+        match last {
+            Some(added) if added.queue == Queue::NextTurn => {
+                agent.follow_up(Prompt::logged(&added)).await?
+            }
+            Some(added) => agent.steer(Prompt::logged(&added)).await?,
+            None => continue,
+        };
+    }
+    Ok(agent.idle().await?)
+}

@@ -1,0 +1,156 @@
+//! One recorded session as both the model and the expected result.
+
+mod compare;
+mod inputs;
+mod script;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use cordis::{Effect, Result};
+use dsh_session::Log;
+
+use crate::{Agent, LocalAgent};
+use script::{Outputs, Replies};
+
+/// The variable that sets [`Rerecord`] from outside: `expected` or `live`.
+const VARIABLE: &str = "DSH_RERECORD";
+
+/// A recording, and how to replay it. A path converts into one.
+#[derive(Debug, Clone)]
+#[must_use = "pass it to `assert_replays`"]
+pub struct Replay {
+    path: PathBuf,
+    logged_tools: bool,
+    rerecord: Option<Rerecord>,
+}
+
+/// What a replay writes back to its file, in the place of comparing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Rerecord {
+    /// What the agent now makes of the recorded prompts and replies. It must use all the replies, and
+    /// need no more.
+    Expected,
+    /// All but the prompts, from the agent's real model and tools. No turn may fail.
+    Live,
+}
+
+impl Replay {
+    /// The session file at `path`: one from the JSONL store, or from [`Log::write_jsonl`].
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), logged_tools: false, rerecord: None }
+    }
+
+    /// Takes each call's result from the recording, so that no tool's body runs. Policies still
+    /// decide on each call. `tools/post-execute` is skipped, since the recorded result has been
+    /// through it.
+    pub fn logged_tools(self) -> Self {
+        Self { logged_tools: true, ..self }
+    }
+
+    /// Writes the file anew. `DSH_RERECORD=expected` or `live` does the same for every replay.
+    pub fn rerecord(self, what: Rerecord) -> Self {
+        Self { rerecord: Some(what), ..self }
+    }
+
+    /// Like [`assert_replays`], but returns the failure.
+    ///
+    /// # Errors
+    /// Where that would panic.
+    pub async fn check(&self, agent: &Agent) -> Result<()> {
+        let rerecord = self.rerecord.map_or_else(rerecord_from_environment, |it| Ok(Some(it)))?;
+        let agent = agent.local().ok_or("the agent must be in this process")?;
+        if agent.session().read(|log| !inputs::turns(log).is_empty()) {
+            return Err("the agent has had a turn already; replay on a new one".into());
+        }
+        let recorded = Log::read_jsonl(&self.path)?;
+        inputs::check_replayable(&recorded)?;
+
+        let replies = Arc::new(Replies::of(&recorded));
+        let outputs = Arc::new(Outputs::of(&recorded));
+        let mut stand_ins = Vec::new();
+        if rerecord != Some(Rerecord::Live) {
+            stand_ins.push(replies.clone().serve(agent.context()));
+            if self.logged_tools {
+                stand_ins.extend(outputs.clone().serve(agent.context()));
+            }
+        }
+        let replayed = play(&recorded, &agent, &stand_ins).await?;
+
+        match rerecord {
+            None => compare::same(&recorded, &replayed),
+            Some(Rerecord::Expected) => {
+                replies.check_spent()?;
+                outputs.check_sufficed()?;
+                self.write(&replayed)
+            }
+            Some(Rerecord::Live) => {
+                inputs::check_no_failure(&replayed).and_then(|()| self.write(&replayed))
+            }
+        }
+    }
+
+    /// A recording may have cost money, so it is replaced whole or not at all.
+    fn write(&self, log: &Log) -> Result<()> {
+        let draft = self.path.with_added_extension("new");
+        log.write_jsonl(&draft)?;
+        Ok(std::fs::rename(draft, &self.path)?)
+    }
+}
+
+impl<P: AsRef<Path>> From<P> for Replay {
+    fn from(path: P) -> Self {
+        Self::new(path.as_ref())
+    }
+}
+
+async fn play(recorded: &Log, agent: &LocalAgent, stand_ins: &[Effect]) -> Result<Log> {
+    let sent = inputs::send(recorded, agent).await;
+    for stand_in in stand_ins {
+        stand_in.dispose().await?;
+    }
+    sent.map(|()| agent.session().log())
+}
+
+fn rerecord_from_environment() -> Result<Option<Rerecord>> {
+    match std::env::var(VARIABLE).unwrap_or_default().trim().to_ascii_lowercase().as_str() {
+        "" => Ok(None),
+        "expected" => Ok(Some(Rerecord::Expected)),
+        "live" => Ok(Some(Rerecord::Live)),
+        other => Err(format!("{VARIABLE} is `{other}`; set it to `expected` or `live`").into()),
+    }
+}
+
+/// Gives a new `agent` the prompts of a recorded session, answers its requests with the recorded
+/// replies, and asserts that it does what was recorded. Needs the `testing` feature.
+///
+/// The loop, the plugins and the tools are real, and no request reaches a provider. Ids, times and
+/// how replies were chunked are not compared.
+///
+/// ```
+/// use dsh_core::prelude::*;
+/// use dsh_core::testing::{ScriptedModel, assert_replays, say};
+///
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<()> {
+/// # let folder = tempfile::tempdir()?;
+/// # let file = folder.path().join("greeting.jsonl");
+/// let harness = Harness::builder().plugin(ScriptedModel::new([say("Hello.")])).start().await?;
+/// let recorded = harness.agent("scripted/model").system("Be brief.").create().await?;
+/// recorded.run("Hi").await?;
+/// recorded.log().await?.write_jsonl(&file)?;
+///
+/// let agent = harness.agent("scripted/model").system("Be brief.").create().await?;
+/// assert_replays(&file, &agent).await;
+/// # Ok(()) }
+/// ```
+///
+/// # Panics
+/// At the first difference, with a diff of it. Also if the file can't be read, or has a turn that
+/// was cancelled or cut short.
+pub async fn assert_replays(recording: impl Into<Replay>, agent: &Agent) {
+    let replay = recording.into();
+    if let Err(error) = replay.check(agent).await {
+        panic!("{} doesn't replay: {error}", replay.path.display());
+    }
+}

@@ -1,0 +1,155 @@
+//! A recording standing in for the model and the tools.
+
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use cordis::{Context, Effect, Next, Result};
+use dsh_session::event::{Queue, Reply, ToolReturned};
+use dsh_session::{Block, CallId, ErrorCode, Failure, Log, LogEvent, Message, RequestId};
+use futures_util::stream;
+use parking_lot::Mutex;
+
+use crate::model::{Chunk, ChunkStream, LlmStream};
+use crate::tool::{Execute, PostExecute, ToolOutput};
+
+type Stream = Vec<Result<Chunk, Failure>>;
+
+/// What each request got, in the order in which they were made. Side requests may overlap, so each
+/// key has its own queue; that of steps has no key.
+pub(super) struct Replies {
+    queues: Mutex<HashMap<Option<String>, VecDeque<Stream>>>,
+    ran_out: AtomicBool,
+}
+
+fn key(log: &Log, request: RequestId) -> Option<String> {
+    let RequestId::Side(seq) = request else { return None };
+    match &log.get(seq)?.event {
+        LogEvent::SideRequest(side) => Some(side.key.clone()),
+        _ => None,
+    }
+}
+
+fn chunks(reply: &Reply) -> Stream {
+    let blocks = (0..).zip(&reply.message.content).filter_map(|(index, block)| match block {
+        Block::Text { text } => Some(Chunk::Text(text.clone())),
+        Block::Reasoning { text } => Some(Chunk::Reasoning(text.clone())),
+        Block::Opaque(opaque) => Some(Chunk::Opaque(opaque.clone())),
+        Block::ToolCall(call) => Some(Chunk::ToolCall {
+            index,
+            id: call.id.to_string(),
+            name: call.name.clone(),
+            arguments: call.arguments.clone(),
+        }),
+        _ => None,
+    });
+    blocks.chain([Chunk::Usage(reply.usage), Chunk::Finish(reply.finish)]).map(Ok).collect()
+}
+
+impl Replies {
+    pub(super) fn of(log: &Log) -> Self {
+        let mut by_position = BTreeMap::new();
+        for record in log.records() {
+            let (request, stream) = match &record.event {
+                LogEvent::AssistantMessage(reply) | LogEvent::SideReply(reply) => {
+                    (reply.request, chunks(reply))
+                }
+                LogEvent::RequestError(failed) => {
+                    let usage = Ok(Chunk::Usage(failed.usage));
+                    (failed.request, vec![usage, Err(failed.failure.clone())])
+                }
+                _ => continue,
+            };
+            // A committed side reply is logged twice, and was one request.
+            let (RequestId::Step(position) | RequestId::Side(position)) = request;
+            by_position.entry((position, key(log, request))).or_insert(stream);
+        }
+        let mut queues = HashMap::<_, VecDeque<_>>::new();
+        for ((_, key), stream) in by_position {
+            queues.entry(key).or_default().push_back(stream);
+        }
+        Self { queues: Mutex::new(queues), ran_out: AtomicBool::new(false) }
+    }
+
+    /// It comes after every other listener, and so stands where the provider would.
+    pub(super) fn serve(self: Arc<Self>, ctx: &Context) -> Effect {
+        ctx.listen().priority(i32::MIN).on(move |event: LlmStream, _: Next<LlmStream>| {
+            let key = event.agent().session().read(|log| key(log, event.request().id()));
+            let next = self.queues.lock().get_mut(&key).and_then(VecDeque::pop_front);
+            let chunks = next.unwrap_or_else(|| {
+                self.ran_out.store(true, Relaxed);
+                vec![Err(Failure::new(ErrorCode::Plugin, "the recording has no reply left"))]
+            });
+            async { Ok(Box::pin(stream::iter(chunks)) as ChunkStream) }
+        })
+    }
+
+    pub(super) fn check_spent(&self) -> Result<()> {
+        if self.ran_out.load(Relaxed) || self.queues.lock().values().any(|left| !left.is_empty()) {
+            let why = "the agent now makes other requests than those recorded, so the file is left \
+                       as it was; re-record it live";
+            return Err(why.into());
+        }
+        Ok(())
+    }
+}
+
+/// The result of each call that was allowed.
+pub(super) struct Outputs {
+    recorded: HashMap<CallId, ToolOutput>,
+    served: Mutex<HashSet<CallId>>,
+}
+
+impl Outputs {
+    pub(super) fn of(log: &Log) -> Self {
+        let (mut recorded, mut context) = (HashMap::new(), Vec::new());
+        for record in log.records() {
+            match &record.event {
+                // An output's context is logged just before its result.
+                LogEvent::InboxAdded(added) if added.queue == Queue::NextStep && !added.wakes => {
+                    let mut message = Message::clone(&added.message);
+                    message.id = Default::default();
+                    context.push(message);
+                }
+                LogEvent::ToolResult(returned) if returned.error != Some(ErrorCode::Denied) => {
+                    recorded.extend(output(returned, std::mem::take(&mut context)));
+                }
+                _ => context.clear(),
+            }
+        }
+        Self { recorded, served: Mutex::default() }
+    }
+
+    pub(super) fn check_sufficed(&self) -> Result<()> {
+        if self.served.lock().iter().any(|call| !self.recorded.contains_key(call)) {
+            let why = "a call that the recording has no output of now runs, so the file is left as \
+                       it was; re-record it with real tools";
+            return Err(why.into());
+        }
+        Ok(())
+    }
+
+    pub(super) fn serve(self: Arc<Self>, ctx: &Context) -> [Effect; 2] {
+        let outputs = self.clone();
+        let body = ctx.listen().priority(i32::MIN).on(move |call: Execute, _: Next<Execute>| {
+            outputs.served.lock().insert(call.id().clone());
+            let output = outputs.recorded.get(call.id()).cloned().unwrap_or_else(|| {
+                ToolOutput::error(ErrorCode::Plugin, "This call did not run in the recording.")
+            });
+            async { Ok(output) }
+        });
+        let first = ctx.listen().priority(i32::MAX).prepend();
+        let after = first.on(move |event: PostExecute, next: Next<PostExecute>| {
+            let served = self.served.lock().contains(event.id());
+            async move { if served { Ok(event.output) } else { next.run(event).await } }
+        });
+        [body, after]
+    }
+}
+
+fn output(returned: &ToolReturned, context: Vec<Message>) -> Option<(CallId, ToolOutput)> {
+    let ToolReturned { message, error, meta, concludes, .. } = returned.clone();
+    let result = message.tool_result()?;
+    let output = ToolOutput { content: result.content.clone(), error, meta, concludes, context };
+    Some((result.tool_call_id.clone(), output))
+}
