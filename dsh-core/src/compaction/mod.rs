@@ -21,7 +21,9 @@ use std::sync::Arc;
 
 use cordis::{Context, Next, Plugin, Result};
 use dsh_session::event::{HistoryEdit, Replacement};
-use dsh_session::{CustomEvent, ErrorCode, Failure, History, LogEvent, RequestId};
+use dsh_session::{
+    CustomEvent, ErrorCode, Failure, History, LogEvent, Projection, Record, RequestId,
+};
 use serde::{Deserialize, Serialize};
 
 pub use pressure::estimate_tokens;
@@ -35,6 +37,24 @@ use crate::turn::{PreStep, plugin_failure};
 
 /// How often one request may be refused as too long, and still be tried again.
 const MAX_OVERFLOWS: u32 = 3;
+
+/// How often the newest step was refused as too long. Its other failures don't count.
+#[derive(Default)]
+struct Overflows(u32);
+
+impl Projection for Overflows {
+    fn apply(&mut self, record: &Record) {
+        match &record.event {
+            LogEvent::StepStart(_) => self.0 = 0,
+            LogEvent::RequestError(it) if is_overflow(it.request, &it.failure) => self.0 += 1,
+            _ => {}
+        }
+    }
+}
+
+fn is_overflow(request: RequestId, failure: &Failure) -> bool {
+    failure.code == ErrorCode::ContextWindowExceeded && matches!(request, RequestId::Step(_))
+}
 
 /// Why a compaction runs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -150,14 +170,18 @@ impl Compaction {
         let logged = || agent.session().read(|log| log.request_context()?.context_window);
         let Some(window) = self.context_window.or_else(logged) else { return };
         let is_enough = || pressure::tokens(agent.session()) < window / 5 * 4;
+        // What just failed or fell short would do so again, at the price of a request each step.
+        if pressure::growth(agent.session()).is_some_and(|growth| growth < window / 25) {
+            return;
+        }
         // A second pass helps where a summary could cover only a part. A failure is in the log, and
         // the turn goes on.
         for _pass in 0..2 {
-            if is_enough()
-                || !self.run(agent, Trigger::Pressure, window / 25 * 4, &is_enough).await.0
-            {
+            if is_enough() {
                 return;
             }
+            let pass = self.run(agent, Trigger::Pressure, window / 25 * 4, &is_enough).await;
+            let (true, Ok(())) = pass else { return };
         }
     }
 
@@ -252,9 +276,8 @@ impl Plugin for Compaction {
             next.run(step).await
         });
         ctx.on(|error: RequestError| async move {
-            let overflowed = error.failure.code == ErrorCode::ContextWindowExceeded
-                && matches!(error.request, RequestId::Step(_))
-                && error.attempt <= MAX_OVERFLOWS;
+            let overflowed = is_overflow(error.request, &error.failure)
+                && error.agent.session().project(|Overflows(count)| *count <= MAX_OVERFLOWS);
             // The same request would be refused again, so it is retried only after a change.
             let changed =
                 overflowed && compaction.run(&error.agent, Trigger::Overflow, 0, &|| false).await.0;

@@ -1,6 +1,8 @@
 //! How full the context is.
 
-use dsh_session::{Block, LogEvent, Message, Projection, Record, RequestId, Session};
+use dsh_session::{Block, CustomEvent, LogEvent, Message, Projection, Record, RequestId, Session};
+
+use super::CompactionEnded;
 
 const IMAGE_TOKENS: u64 = 1_500;
 
@@ -27,9 +29,16 @@ struct Pressure {
     estimated: u64,
     /// The provider's last count, and the sum of the estimates at that moment.
     counted: (u64, u64),
+    /// The fewest tokens there have been since the last compaction ended.
+    lowest: Option<u64>,
 }
 
 impl Pressure {
+    fn tokens(&self) -> u64 {
+        let (count, then) = self.counted;
+        count.saturating_add(self.estimated).saturating_sub(then)
+    }
+
     fn push(&mut self, message: &Message) {
         self.estimates.push(estimate_tokens(message));
         self.estimated += estimate_tokens(message);
@@ -45,7 +54,9 @@ impl Projection for Pressure {
                 if !reply.message.content.is_empty() {
                     self.push(&reply.message);
                 }
-                if let (RequestId::Step(_), Some(input)) = (reply.request, reply.usage.input_tokens)
+                // Some servers report zero for a count that they don't have.
+                if let (RequestId::Step(_), Some(input @ 1..)) =
+                    (reply.request, reply.usage.input_tokens)
                 {
                     self.counted = (
                         input.saturating_add(reply.usage.output_tokens.unwrap_or(0)),
@@ -67,13 +78,18 @@ impl Projection for Pressure {
                     self.counted = (share as u64, self.estimated);
                 }
             }
+            event if event.kind() == CompactionEnded::TYPE => self.lowest = Some(self.tokens()),
             _ => {}
         }
+        self.lowest = self.lowest.map(|lowest| lowest.min(self.tokens()));
     }
 }
 
 pub(super) fn tokens(session: &Session) -> u64 {
-    session.project(|Pressure { estimated, counted: (count, then), .. }| {
-        count.saturating_add(*estimated).saturating_sub(*then)
-    })
+    session.project(Pressure::tokens)
+}
+
+/// How many tokens have come since the last compaction, if there was one.
+pub(super) fn growth(session: &Session) -> Option<u64> {
+    session.project(|pressure: &Pressure| Some(pressure.tokens() - pressure.lowest?))
 }

@@ -2,9 +2,10 @@ use std::sync::Arc;
 
 use cordis::Result;
 use dsh_session::event::{Finish, Replacement};
-use dsh_session::{ErrorCode, History, Message, MessageId, Role, Source};
+use dsh_session::{ErrorCode, History, Message, MessageId, RequestHeader, Role, Source};
 
-use super::{Job, Strategy, estimate_tokens, prune};
+use super::{Job, Strategy, Trigger, estimate_tokens, prune};
+use crate::model::ChooseSettings;
 use crate::system_prompt::states_facts;
 
 const MAX_SUMMARY_TOKENS: u32 = 8_192;
@@ -35,9 +36,9 @@ impl Strategy for Summarise {
         let earlier =
             job.history.iter().take_while(|it| is_summary(it) || states_facts(it)).count();
         while cut > earlier {
-            let last_header = job.agent.session().read(|log| log.request_header().cloned());
+            let own = own_header(job).await?;
             let request = job.agent.side("summary").history(0..cut).header(|header| {
-                last_header.inspect(|last| header.clone_from(last));
+                *header = own;
                 header.settings.max_tokens = Some(MAX_SUMMARY_TOKENS);
                 header.settings.stop.clear();
             });
@@ -63,6 +64,23 @@ impl Strategy for Summarise {
         }
         Ok(Vec::new())
     }
+}
+
+/// The last request's header, unless its model is one that the agent may have left at a resume. Then
+/// the settings are those that a step would get.
+async fn own_header(Job { agent, trigger, .. }: &Job) -> Result<RequestHeader> {
+    let settings = agent.settings().clone();
+    let mut header = match agent.session().read(|log| log.request_header().cloned()) {
+        Some(last) if *trigger == Trigger::Overflow || last.settings.model == settings.model => {
+            return Ok(RequestHeader::clone(&last));
+        }
+        Some(last) => RequestHeader::clone(&last),
+        None => RequestHeader::new(settings.clone()),
+    };
+    let event = ChooseSettings { agent: agent.clone(), settings };
+    header.settings =
+        agent.context().waterfall(event, |event| async { Ok(event.settings) }).await?;
+    Ok(header)
 }
 
 const SOURCE: &str = "compaction";

@@ -8,6 +8,7 @@ use dsh_core::cordis::testing::check_plugin;
 use dsh_core::cordis::testing::proptest::prelude::*;
 use dsh_core::cordis::testing::proptest::strategy::Strategy as _;
 use dsh_core::cordis::testing::proptest::test_runner::RngSeed;
+use dsh_core::model::{RequestError, Retry};
 use dsh_core::prelude::*;
 use dsh_core::session::event::Replacement;
 use dsh_core::session::{ErrorCode, LogEvent, Request, RequestId};
@@ -255,11 +256,87 @@ async fn a_strategy_of_ones_own_can_not_part_a_call_from_its_result() -> Result<
     let (_harness, agent) = agent_with(&model(10_000, || say("")), Compaction::new()).await?;
     agent.run("dump 10").await?;
     let local = agent.local().ok_or("not local")?;
-    for range in [0..2, 2..3, 3..9] {
+    for range in [0..2, 2..3, 3..9, 0..usize::MAX] {
         assert_fails(forget(range).compact(&local).await, "the log can't take `history/replace`");
     }
+    assert!(forget(std::ops::Range { start: 3, end: 1 }).compact(&local).await.is_err());
     assert!(forget(1..3).compact(&local).await?);
     assert_eq!(transcript(&agent).await?, ["dump 10", "ok"]);
+    Ok(())
+}
+
+fn summaries(model: &ScriptedModel) -> Vec<Request> {
+    model.requests().into_iter().filter(|it| matches!(it.id(), RequestId::Side(_))).collect()
+}
+
+#[tokio::test]
+async fn a_failed_summary_is_not_asked_for_again_until_the_history_has_grown() -> Result<()> {
+    let model = model(100_000, || fail(ErrorCode::Server, "down"));
+    let (_harness, agent) = agent_with(&model, Compaction::new().context_window(10_000)).await?;
+    agent.run(words(7_000)).await?;
+    // Pruning this helps, but not enough.
+    agent.run("dump 20000").await?;
+    for _ in 0..5 {
+        agent.run("next").await?;
+    }
+    assert_eq!((summaries(&model).len(), errors(&agent).await?.len()), (1, 1));
+    agent.run(words(400)).await?;
+    agent.run("next").await?;
+    assert_eq!(summaries(&model).len(), 2);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_reported_count_of_zero_does_not_hide_the_pressure() -> Result<()> {
+    let model = ScriptedModel::from_fn(|_| say("ok").usage(0, 0));
+    let (_harness, agent) = agent_with(&model, Compaction::new().context_window(1_000)).await?;
+    agent.run(words(900)).await?;
+    agent.run("next").await?;
+    assert_eq!(editors(&agent).await?, ["summarise"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_overflow_is_compacted_though_other_failures_came_first() -> Result<()> {
+    let down = || fail(ErrorCode::Server, "down");
+    let long = fail(ErrorCode::ContextWindowExceeded, "too long");
+    let model =
+        ScriptedModel::new([say("ok"), down(), down(), down(), long, say("So far."), say("done")]);
+    let (harness, agent) = agent_with(&model, Compaction::new()).await?;
+    harness.context().on(|error: RequestError| async move {
+        Ok((error.failure.code == ErrorCode::Server).then_some(Retry::Same))
+    });
+    agent.run(words(100)).await?;
+    assert_eq!(agent.run("next").await?.text(), "done");
+    Ok(())
+}
+
+#[tokio::test]
+async fn after_a_resume_the_summary_goes_to_the_agents_new_model() -> Result<()> {
+    let model = model(2_000, || say("So far."));
+    let (harness, agent) = agent_with(&model, Compaction::new()).await?;
+    agent.run(words(900)).await?;
+    agent.dispose().await?;
+    let newer = format!("{MODEL}-2");
+    let compaction = Compaction::new().context_window(1_000);
+    let agent = harness.agent(newer.as_str()).tool(dump).plugin(compaction).open("a").await?;
+    agent.run("next").await?;
+    assert_eq!(summaries(&model)[0].header().settings.model.to_string(), newer);
+    assert_logged(&harness, &model).await;
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancel_during_a_summary_loses_nothing_and_blocks_nothing() -> Result<()> {
+    let model = ScriptedModel::new([say("ok"), say("So").hang(), say("So far."), say("done")]);
+    let (_harness, agent) = agent_with(&model, Compaction::new().context_window(1_000)).await?;
+    agent.run(words(900)).await?;
+    let run = under_way(&agent, "next").await?;
+    assert_eq!(summaries(&model).len(), 1);
+    agent.cancel().await?;
+    assert!(!run.await.is_ok_and(|outcome| outcome.is_completed()));
+    assert_eq!(editors(&agent).await?, [""; 0]);
+    assert_eq!(agent.run("again").await?.text(), "done");
     Ok(())
 }
 
