@@ -245,3 +245,75 @@ async fn an_export_continues_in_another_store_and_never_overwrites_an_open_sessi
     assert_eq!(Log::read_jsonl(&stored)?.history().len(), 10);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_lost_retry_shows_though_the_turn_fails_alike() -> Result<()> {
+    async fn retry_once(ctx: Context) -> Result<()> {
+        ctx.on(
+            |error: RequestError| async move { Ok((error.attempt == 1).then_some(Retry::Same)) },
+        );
+        Ok(())
+    }
+    let recording = Recording::new()?;
+    let replies = [fail(ErrorCode::Server, "down"), fail(ErrorCode::Server, "down")];
+    let agent = recording.agent(replies).await?.plugin(retry_once).create().await?;
+    assert_fails(agent.run("Go.").await, "down");
+    recording.save(&agent).await?;
+
+    let same = recording.agent([]).await?.plugin(retry_once).create().await?;
+    assert_replays(&recording.file, &same).await;
+    let without = recording.agent([]).await?.create().await?;
+    assert_fails(recording.replay().check(&without).await, "more or fewer requests");
+    Ok(())
+}
+
+#[tokio::test]
+async fn rerecording_does_not_drop_steering() -> Result<()> {
+    /// Stands in for a user who steers in mid-turn.
+    #[tool]
+    async fn interrupt(agent: LocalAgent) -> Result<()> {
+        agent.steer("In French.").await?;
+        Ok(())
+    }
+    let recording = Recording::new()?;
+    let replies = [call("interrupt", "{}"), say("Oui.")];
+    let agent = recording.agent(replies).await?.tool(interrupt).create().await?;
+    agent.run("Go.").await?;
+    recording.save(&agent).await?;
+    for what in [Rerecord::Expected, Rerecord::Live] {
+        let agent = recording.agent([say("Yes.")]).await?.create().await?;
+        let result = recording.replay().rerecord(what).check(&agent).await;
+        assert_fails(result, r#""In French." would be lost"#);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn rerecording_a_stored_session_waits_for_it_to_close_and_keeps_its_id() -> Result<()> {
+    let (recording, folder) = (Recording::new()?, tempfile::tempdir()?);
+    let harness =
+        Harness::builder().plugin(echo()).store(jsonl_store(folder.path())).start().await?;
+    let agent = harness.agent(MODEL).open("chat").await?;
+    agent.run("Hi.").await?;
+    let replay = Replay::new(folder.path().join("chat.jsonl")).rerecord(Rerecord::Expected);
+    assert_fails(replay.check(&recording.agent([]).await?.create().await?).await, "is open");
+
+    agent.dispose().await?;
+    replay.check(&recording.agent([]).await?.create().await?).await?;
+    assert_eq!(harness.agent(MODEL).open("chat").await?.history().await?.len(), 2);
+    Ok(())
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn an_export_replaces_a_file_whole_and_through_a_link() -> Result<()> {
+    let recording = Recording::usual(|agent| agent).await?;
+    let (before, reader) =
+        (std::fs::read_to_string(&recording.file)?, std::fs::File::open(&recording.file)?);
+    let link = recording.file.with_file_name("link.jsonl");
+    std::os::unix::fs::symlink(&recording.file, &link)?;
+    Log::new(Log::read_jsonl(&link)?.header().clone()).write_jsonl(&link)?;
+    assert_eq!(std::io::read_to_string(reader)?, before);
+    assert!(link.is_symlink() && Log::read_jsonl(&recording.file)?.history().is_empty());
+    Ok(())
+}

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use cordis::Result;
-use dsh_session::event::{EndReason, InboxAdded, Queue, TurnEnd};
-use dsh_session::{Log, LogEvent};
+use dsh_session::event::{EndReason, InboxAdded, InboxReplaced, Queue, TurnEnd};
+use dsh_session::{Log, LogEvent, Message, Source};
 
 use crate::LocalAgent;
 use crate::agent::Prompt;
@@ -61,6 +61,41 @@ pub(super) fn check_no_failure(log: &Log) -> Result<()> {
         }
         _ => Ok(()),
     })
+}
+
+/// What users sent and a turn took, in its last wording.
+fn prompts(log: &Log) -> Vec<&Message> {
+    let (mut waiting, mut taken) = (HashMap::new(), Vec::new());
+    for record in log.records() {
+        match &record.event {
+            LogEvent::InboxAdded(InboxAdded { message, .. })
+            | LogEvent::InboxReplaced(InboxReplaced { message }) => {
+                waiting.insert(&message.id, &**message);
+            }
+            LogEvent::InboxClaimed(claimed) => {
+                taken.extend(claimed.ids.iter().filter_map(|id| waiting.remove(id)));
+            }
+            _ => {}
+        }
+    }
+    taken.retain(|message| message.source == Source::User);
+    taken
+}
+
+/// Not all input is sent again, and the recording may be its only copy.
+pub(super) fn check_none_lost(recorded: &Log, replayed: &Log) -> Result<()> {
+    let mut kept = prompts(replayed);
+    for prompt in prompts(recorded) {
+        let Some(at) = kept.iter().position(|it| it.content == prompt.content) else {
+            let text = prompt.text();
+            return Err(format!(
+                "the input {text:?} would be lost, so the file is left as it was; record it anew"
+            )
+            .into());
+        };
+        kept.remove(at);
+    }
+    Ok(())
 }
 
 pub(super) async fn send(recorded: &Log, agent: &LocalAgent) -> Result<()> {

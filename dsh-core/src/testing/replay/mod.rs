@@ -79,23 +79,21 @@ impl Replay {
         let replayed = play(&recorded, &agent, &stand_ins).await?;
 
         match rerecord {
-            None => compare::same(&recorded, &replayed),
+            // Failed attempts are not compared, so a change in retries shows only in the count.
+            None => {
+                return compare::same(&recorded, &replayed).and_then(|()| replies.check_spent());
+            }
             Some(Rerecord::Expected) => {
                 replies.check_spent()?;
                 outputs.check_sufficed()?;
-                self.write(&replayed)
             }
-            Some(Rerecord::Live) => {
-                inputs::check_no_failure(&replayed).and_then(|()| self.write(&replayed))
-            }
+            Some(Rerecord::Live) => inputs::check_no_failure(&replayed)?,
         }
-    }
-
-    /// A recording may have cost money, so it is replaced whole or not at all.
-    fn write(&self, log: &Log) -> Result<()> {
-        let draft = self.path.with_added_extension("new");
-        log.write_jsonl(&draft)?;
-        Ok(std::fs::rename(draft, &self.path)?)
+        inputs::check_none_lost(&recorded, &replayed)?;
+        // A store finds a session by its file's name, so the id must stay.
+        let mut log = Log::new(recorded.header().clone());
+        replayed.records().try_for_each(|record| log.push(record.clone()))?;
+        Ok(log.write_jsonl(&self.path)?)
     }
 }
 

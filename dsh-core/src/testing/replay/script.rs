@@ -86,8 +86,8 @@ impl Replies {
 
     pub(super) fn check_spent(&self) -> Result<()> {
         if self.ran_out.load(Relaxed) || self.queues.lock().values().any(|left| !left.is_empty()) {
-            let why = "the agent now makes other requests than those recorded, so the file is left \
-                       as it was; re-record it live";
+            let why = "the agent now makes more or fewer requests than were recorded, counting \
+                       retries; if that is right, re-record it live";
             return Err(why.into());
         }
         Ok(())
