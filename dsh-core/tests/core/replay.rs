@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use dsh_core::agent::AgentBuilder;
 use dsh_core::compaction::Compaction;
 use dsh_core::cordis::Next;
-use dsh_core::model::{RequestError, Retry};
+use dsh_core::model::{ChooseSettings, RequestError, Retry};
 use dsh_core::prelude::*;
 use dsh_core::session::{ErrorCode, Log, Message};
 use dsh_core::testing::{
@@ -315,5 +315,51 @@ async fn an_export_replaces_a_file_whole_and_through_a_link() -> Result<()> {
     Log::new(Log::read_jsonl(&link)?.header().clone()).write_jsonl(&link)?;
     assert_eq!(std::io::read_to_string(reader)?, before);
     assert!(link.is_symlink() && Log::read_jsonl(&recording.file)?.history().is_empty());
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_agent_that_never_gives_up_does_not_hang_the_replay() -> Result<()> {
+    async fn insist(ctx: Context) -> Result<()> {
+        ctx.on(|event: ChooseSettings, next: Next<ChooseSettings>| async move {
+            event.agent.follow_up("Again.").await?;
+            next.run(event).await
+        });
+        Ok(())
+    }
+    let recording = Recording::usual(|agent| agent).await?;
+    let agent = recording.agent([]).await?.plugin(insist).create().await?;
+    assert_fails(recording.replay().check(&agent).await, "Again.");
+    Ok(())
+}
+
+#[tokio::test]
+async fn queued_prompts_side_requests_and_a_resume_replay() -> Result<()> {
+    async fn best_of_two(turn: &mut Turn) -> Result<()> {
+        while let Some(mut step) = turn.step().await? {
+            let (_, second) = tokio::try_join!(step.side("draft"), step.side("draft"))?;
+            let reply = step.commit(second)?;
+            step.call_tools(&reply).await?;
+        }
+        Ok(())
+    }
+    let (recording, folder) = (Recording::new()?, tempfile::tempdir()?);
+    let replies = ["A", "Z"].map(|text| say(text).call("noop", "{}").call("noop", "{}"));
+    let model =
+        ScriptedModel::new(replies.into_iter().chain(["B", "C", "D", "E", "F", "G"].map(say)));
+    let harness =
+        Harness::builder().plugin(model).store(jsonl_store(folder.path())).start().await?;
+    let builder = || harness.agent(MODEL).tool(noop).run_loop(best_of_two);
+    for prompts in [&["One.", "Two."][..], &["Three."]] {
+        let agent = builder().open("chat").await?;
+        for prompt in prompts {
+            agent.follow_up(*prompt).await?;
+        }
+        agent.idle().await?;
+        recording.save(&agent).await?;
+        agent.dispose().await?;
+    }
+    assert_eq!(Log::read_jsonl(&recording.file)?.history().len(), 9);
+    assert_replays(folder.path().join("chat.jsonl"), &builder().create().await?).await;
     Ok(())
 }

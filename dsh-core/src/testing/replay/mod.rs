@@ -76,7 +76,7 @@ impl Replay {
                 stand_ins.extend(outputs.clone().serve(agent.context()));
             }
         }
-        let replayed = play(&recorded, &agent, &stand_ins).await?;
+        let replayed = play(&recorded, &agent, &replies, &stand_ins).await?;
 
         match rerecord {
             // Failed attempts are not compared, so a change in retries shows only in the count.
@@ -103,8 +103,16 @@ impl<P: AsRef<Path>> From<P> for Replay {
     }
 }
 
-async fn play(recorded: &Log, agent: &LocalAgent, stand_ins: &[Effect]) -> Result<Log> {
-    let sent = inputs::send(recorded, agent).await;
+async fn play(
+    recorded: &Log,
+    agent: &LocalAgent,
+    replies: &Replies,
+    stand_ins: &[Effect],
+) -> Result<Log> {
+    let sent = match replies.endless.until_cancelled(inputs::send(recorded, agent)).await {
+        Some(sent) => sent,
+        None => agent.dispose().await.map_err(Into::into),
+    };
     for stand_in in stand_ins {
         stand_in.dispose().await?;
     }

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use cordis::{Context, Effect, Next, Result};
+use cordis::{CancelToken, Context, Effect, Next, Result};
 use dsh_session::event::{Queue, Reply, ToolReturned};
 use dsh_session::{Block, CallId, ErrorCode, Failure, Log, LogEvent, Message, RequestId};
 use futures_util::stream;
@@ -13,13 +13,17 @@ use parking_lot::Mutex;
 use crate::model::{Chunk, ChunkStream, LlmStream};
 use crate::tool::{Execute, PostExecute, ToolOutput};
 
+/// How many requests past the end of a recording show that the agent will not stop by itself.
+const MAX_UNANSWERED: usize = 100;
+
 type Stream = Vec<Result<Chunk, Failure>>;
 
 /// What each request got, in the order in which they were made. Side requests may overlap, so each
 /// key has its own queue; that of steps has no key.
 pub(super) struct Replies {
     queues: Mutex<HashMap<Option<String>, VecDeque<Stream>>>,
-    ran_out: AtomicBool,
+    unanswered: AtomicUsize,
+    pub(super) endless: CancelToken,
 }
 
 fn key(log: &Log, request: RequestId) -> Option<String> {
@@ -68,7 +72,11 @@ impl Replies {
         for ((_, key), stream) in by_position {
             queues.entry(key).or_default().push_back(stream);
         }
-        Self { queues: Mutex::new(queues), ran_out: AtomicBool::new(false) }
+        Self {
+            queues: Mutex::new(queues),
+            unanswered: AtomicUsize::new(0),
+            endless: CancelToken::new(),
+        }
     }
 
     /// It comes after every other listener, and so stands where the provider would.
@@ -77,15 +85,25 @@ impl Replies {
             let key = event.agent().session().read(|log| key(log, event.request().id()));
             let next = self.queues.lock().get_mut(&key).and_then(VecDeque::pop_front);
             let chunks = next.unwrap_or_else(|| {
-                self.ran_out.store(true, Relaxed);
+                if self.unanswered.fetch_add(1, Relaxed) >= MAX_UNANSWERED {
+                    self.endless.cancel();
+                }
                 vec![Err(Failure::new(ErrorCode::Plugin, "the recording has no reply left"))]
             });
-            async { Ok(Box::pin(stream::iter(chunks)) as ChunkStream) }
+            // An agent that never waits could keep the replay from stopping it.
+            let stream: ChunkStream = if self.endless.is_cancelled() {
+                Box::pin(stream::pending())
+            } else {
+                Box::pin(stream::iter(chunks))
+            };
+            async { Ok(stream) }
         })
     }
 
     pub(super) fn check_spent(&self) -> Result<()> {
-        if self.ran_out.load(Relaxed) || self.queues.lock().values().any(|left| !left.is_empty()) {
+        if self.unanswered.load(Relaxed) > 0
+            || self.queues.lock().values().any(|left| !left.is_empty())
+        {
             let why = "the agent now makes more or fewer requests than were recorded, counting \
                        retries; if that is right, re-record it live";
             return Err(why.into());
