@@ -165,7 +165,8 @@ impl Models {
 }
 
 /// `agent/request`: before each attempt of a step, listeners may change the model and its settings.
-/// The result carries over to the turn's later steps.
+/// The result carries over to the turn's later steps. It also chooses the model of a
+/// [summary](crate::compaction::Summarise), if the last request did not go to the agent's own.
 #[derive(Debug, cordis::Event)]
 #[event(name = "agent/request", waterfall(Settings))]
 #[non_exhaustive]

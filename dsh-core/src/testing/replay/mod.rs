@@ -49,17 +49,18 @@ impl Replay {
         Self { logged_tools: true, ..self }
     }
 
-    /// Writes the file anew. `DSH_RERECORD=expected` or `live` does the same for every replay.
+    /// Writes the file anew. `DSH_RERECORD=expected` or `live` does the same for [`assert_replays`].
     pub fn rerecord(self, what: Rerecord) -> Self {
         Self { rerecord: Some(what), ..self }
     }
 
-    /// Like [`assert_replays`], but returns the failure.
+    /// Like [`assert_replays`], but returns the failure and ignores `DSH_RERECORD`. Use it to compare
+    /// another agent with a recording that is not its own.
     ///
     /// # Errors
     /// Where that would panic.
     pub async fn check(&self, agent: &Agent) -> Result<()> {
-        let rerecord = self.rerecord.map_or_else(rerecord_from_environment, |it| Ok(Some(it)))?;
+        let rerecord = self.rerecord;
         let agent = agent.local().ok_or("the agent must be in this process")?;
         if agent.session().read(|log| !inputs::turns(log).is_empty()) {
             return Err("the agent has had a turn already; replay on a new one".into());
@@ -155,8 +156,12 @@ fn rerecord_from_environment() -> Result<Option<Rerecord>> {
 /// At the first difference, with a diff of it. Also if the file can't be read, or has a turn that
 /// was cancelled or cut short.
 pub async fn assert_replays(recording: impl Into<Replay>, agent: &Agent) {
-    let replay = recording.into();
-    if let Err(error) = replay.check(agent).await {
+    let mut replay = recording.into();
+    let checked = async {
+        replay.rerecord = replay.rerecord.or(rerecord_from_environment()?);
+        replay.check(agent).await
+    };
+    if let Err(error) = checked.await {
         panic!("{} doesn't replay: {error}", replay.path.display());
     }
 }
