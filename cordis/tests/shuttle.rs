@@ -11,6 +11,8 @@
 
 #[path = "shuttle/model.rs"]
 mod model;
+#[path = "kernel/transitions.rs"]
+mod transitions;
 #[path = "kernel/threads/witness.rs"]
 mod witness;
 

@@ -26,3 +26,4 @@ mod support;
 mod test_kit;
 mod threads;
 mod timers;
+mod transitions;

@@ -6,7 +6,8 @@ use cordis::diagnosis::{Cause, Unmet};
 use super::case::Blueprint;
 use super::plugin::{NAMES, lookup};
 use super::record::{Kind, Record, ensure, failure_in};
-use super::spec::{Mounted, Need, ROOT, SERVICES, Settled, Slot, is_transition, reach};
+use super::spec::{Mounted, Need, ROOT, SERVICES, Settled, Slot, reach};
+use crate::transitions::is_transition;
 
 impl Record {
     pub fn audit(&mut self, blueprints: &[Blueprint], observed: bool) {

@@ -1,6 +1,6 @@
 //! The reference model: what the specification says, as pure functions that know no history.
 
-use cordis::FiberState::{self, Active, Disposed, Failed, Loading, Pending, Unloading};
+use cordis::FiberState::{self, Active, Failed, Pending};
 use cordis::event::Mode;
 
 pub const SERVICES: usize = 3;
@@ -103,17 +103,6 @@ pub fn reach(mut from: Vec<usize>, next: impl Fn(usize) -> Vec<usize>) -> Vec<us
         }
     }
     seen
-}
-
-pub fn is_transition(from: FiberState, to: FiberState) -> bool {
-    matches!(
-        (from, to),
-        (Pending, Loading | Unloading)
-            | (Loading, Active | Unloading)
-            | (Active, Unloading)
-            | (Unloading, Disposed | Failed | Loading | Pending)
-            | (Failed, Loading | Pending | Unloading)
-    )
 }
 
 #[derive(Debug, Clone, Copy)]

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
 
-use cordis::FiberState::{Active, Disposed, Failed, Loading, Pending, Unloading};
+use cordis::FiberState::{Active, Disposed, Loading, Pending};
 use cordis::{
     BoxPlugin, Config, Context, Effect, Event, Inject, IntoPlugin, Lifecycle, Registry, Root,
     Runtime,
@@ -242,14 +242,7 @@ impl Witness {
                     counted.fetch_add(1, SeqCst);
                 }
                 Lifecycle::Changed { fiber, from, to } => {
-                    let legal = matches!(
-                        (from, to),
-                        (Pending, Loading | Unloading)
-                            | (Loading, Active | Unloading)
-                            | (Active, Unloading)
-                            | (Unloading, Disposed | Failed | Loading | Pending)
-                            | (Failed, Loading | Pending | Unloading)
-                    );
+                    let legal = crate::transitions::is_transition(*from, *to);
                     let mut states = states.lock().unwrap();
                     let known = states.iter().position(|it| it.0 == *fiber && it.1 == *from);
                     witness.check(legal && known.is_some(), "a transition is out of order");
