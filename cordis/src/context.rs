@@ -118,6 +118,12 @@ impl Context {
         }
     }
 
+    /// Hands an error that has no caller to the root's [sink](crate::RootBuilder::on_report).
+    #[track_caller]
+    pub fn report(&self, error: impl Into<crate::Error>) {
+        self.load.report(crate::Stage::Work, std::panic::Location::caller(), error.into());
+    }
+
     pub(crate) fn kernel(&self) -> &Arc<Kernel> {
         &self.load.kernel
     }

@@ -202,4 +202,6 @@ pub enum Stage {
     Task,
     /// A provider's readiness test.
     Readiness,
+    /// Code that [reported](crate::Context::report) an error itself, and went on.
+    Work,
 }

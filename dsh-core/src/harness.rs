@@ -4,8 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use cordis::{BoxPlugin, Context, Inject, IntoPlugin, Report, Root, Runtime, Service};
-use dsh_session::store::{Filter, StoreError};
-use dsh_session::{Failure, Log, Owner, SessionHeader, Sessions};
+use dsh_session::store::{Filter, Page, StoreError};
+use dsh_session::{Failure, Log, Owner, Record, Sessions};
+use futures_util::Stream;
 
 use crate::agent::{AgentBuilder, Agents};
 use crate::tool::{IntoTool, State, Tools};
@@ -41,7 +42,7 @@ struct Running {
 impl Drop for Running {
     fn drop(&mut self) {
         // Agents stop before any policy unloads.
-        drop(self.agents.dispose_all());
+        drop(self.agents.dispose_all(|_| true));
     }
 }
 
@@ -93,14 +94,11 @@ impl Harness {
         &self.0.agents
     }
 
-    /// The stored sessions that pass `filter`, oldest first.
+    /// One page of the stored sessions that pass `filter`, newest first. It reads no log through.
     ///
     /// # Errors
     /// If the store fails.
-    pub async fn list_sessions(
-        &self,
-        filter: Filter,
-    ) -> Result<Vec<Arc<SessionHeader>>, StoreError> {
+    pub async fn list_sessions(&self, filter: Filter) -> Result<Page, StoreError> {
         self.0.sessions.list(&self.0.ctx, filter).await
     }
 
@@ -110,6 +108,31 @@ impl Harness {
     /// If there is no such session, or it is damaged.
     pub async fn read_session(&self, id: impl AsRef<str>) -> Result<Log, SetupError> {
         Ok(self.0.sessions.read(&self.0.ctx, &id.as_ref().parse()?).await?)
+    }
+
+    /// A session's durable records from the one numbered `from`, and then each that any process stores.
+    /// See [`Sessions::follow`].
+    ///
+    /// # Errors
+    /// If `id` is malformed.
+    pub fn follow_session(
+        &self,
+        id: &str,
+        from: u64,
+    ) -> Result<
+        impl Stream<Item = Result<Arc<Record>, StoreError>> + Send + Unpin + use<>,
+        SetupError,
+    > {
+        Ok(self.0.sessions.follow(&self.0.ctx, &id.parse()?, from))
+    }
+
+    /// Like [`read_session`](Self::read_session), with the content of its attachments, ready for
+    /// [`Log::write_jsonl`].
+    ///
+    /// # Errors
+    /// If there is no such session, or it is damaged.
+    pub async fn export_session(&self, id: impl AsRef<str>) -> Result<Log, SetupError> {
+        Ok(self.0.sessions.export(&self.0.ctx, &id.as_ref().parse()?).await?)
     }
 
     /// Stores an [imported](dsh_session::import) log as a session of `owner`, under the id in its header.
@@ -128,17 +151,33 @@ impl Harness {
         Ok(self.0.sessions.delete(&self.0.ctx, &id.as_ref().parse()?).await?)
     }
 
+    /// Disposes the agents of `owner`, and removes all their sessions, with forks, children, spilled
+    /// output and attachments. Returns how many sessions there were.
+    ///
+    /// # Errors
+    /// If the store fails, or another process has one open. The rest is removed; erase again later.
+    pub async fn erase_owner(&self, owner: impl Into<Owner>) -> Result<u64, StoreError> {
+        let owner = owner.into();
+        // What an agent fails to store would have been removed anyway.
+        self.0.agents.dispose_all(|header| header.owner.as_ref() == Some(&owner)).await.ok();
+        self.0.sessions.erase(&self.0.ctx, &owner).await
+    }
+
     /// The context that the plugins are mounted on. Use it to mount more, listen, or find services.
     pub fn context(&self) -> &Context {
         &self.0.ctx
     }
 
-    /// Disposes every agent, and then unloads every plugin.
+    /// Stops every agent at its next boundary between steps, and then unloads every plugin.
+    ///
+    /// Turns stay open, for any process to [`proceed`](Agent::proceed) with, and their runs end as
+    /// [`Waiting`](dsh_session::event::EndReason::Waiting). A step that outlasts the agent's
+    /// [drain limit](crate::agent::Limits::drain) is dropped, as in a crash.
     ///
     /// # Errors
     /// If a session could not be stored. Everything is shut down all the same.
     pub async fn shutdown(&self) -> Result<(), Failure> {
-        let closed = self.0.agents.dispose_all().await;
+        let closed = self.0.agents.drain().await;
         // Only a wait from inside a plugin is refused, and the shutdown goes on without it.
         self.0.root.shutdown().await.ok();
         closed

@@ -52,7 +52,8 @@ pub use cordis::{self, Error, Result};
 /// It returns a `String`, any `Serialize` value or a [`ToolOutput`], or a `Result` of one. A
 /// function that isn't `async` runs on a thread where it may block.
 ///
-/// The options are `name = "…"`, [`read_only`](Tool::read_only), [`parallel`](Tool::parallel),
+/// The options are `name = "…"`, [`read_only`](Tool::read_only), [`idempotent`](Tool::idempotent),
+/// [`resumable`](Tool::resumable), [`parallel`](Tool::parallel),
 /// [`timeout = Duration::…`](Tool::timeout) and `crate = path`.
 ///
 /// ```
@@ -99,7 +100,7 @@ pub mod plugins {
 /// What most programs use: `use dsh_core::prelude::*;`.
 pub mod prelude {
     pub use cordis::{self, Config, Context, Error, Event, Inject, IntoPlugin, Next, Result};
-    pub use dsh_session::event::EndReason;
+    pub use dsh_session::event::{Answer, EndReason};
     pub use dsh_session::{Message, jsonl_store};
     pub use schemars::{self, JsonSchema};
     pub use serde_json::json;

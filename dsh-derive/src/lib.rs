@@ -17,6 +17,8 @@ pub fn tool(
     expand(options.into(), function).unwrap_or_else(Error::into_compile_error).into()
 }
 
+const FLAGS: [&str; 4] = ["read_only", "idempotent", "resumable", "parallel"];
+
 struct Options {
     name: Option<LitStr>,
     core: Path,
@@ -33,13 +35,13 @@ fn parse_options(tokens: TokenStream) -> Result<Options> {
             options.name = Some(meta.value()?.parse()?);
         } else if path.is_ident("crate") {
             options.core = meta.value()?.parse()?;
-        } else if path.is_ident("read_only") || path.is_ident("parallel") {
+        } else if FLAGS.iter().any(|flag| path.is_ident(flag)) {
             options.settings.extend(quote!(.#path()));
         } else if path.is_ident("timeout") {
             let limit: Expr = meta.value()?.parse()?;
             options.settings.extend(quote!(.timeout(#limit)));
         } else {
-            let expected = "`name = \"…\"`, `read_only`, `parallel` or `timeout = Duration::…`";
+            let expected = "`name = \"…\"`, `read_only`, `idempotent`, `resumable`, `parallel` or `timeout = Duration::…`";
             return Err(meta.error(format!("unknown option of `#[tool]`: expected {expected}")));
         }
         Ok(())

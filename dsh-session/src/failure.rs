@@ -74,7 +74,7 @@ pub enum ErrorCode {
     InvalidArgs,
     /// The tool's value could not be turned into JSON, or logged.
     InvalidToolOutput,
-    /// A policy or a guard refused the call, or its result.
+    /// A policy, a guard or a person refused the call, or its result.
     Denied,
     /// The tool returned an error, or panicked.
     ToolFailed,
@@ -91,6 +91,8 @@ pub enum ErrorCode {
 
     /// The operation was refused because the turn is cancelled or the agent is disposed.
     Cancelled,
+    /// The process stopped while the reply was streaming.
+    Interrupted,
     /// The store could not keep the log.
     Store,
     /// A loop, a listener or another plugin failed.

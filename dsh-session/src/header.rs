@@ -17,6 +17,15 @@ pub struct SessionHeader {
     /// Whom it belongs to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub owner: Option<Owner>,
+    /// The session whose first events are also this one's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub forked_from: Option<ForkPoint>,
+    /// The session whose agent started this one's. Both have the same owner.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<SessionId>,
+    /// How many parents lie above it.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub depth: usize,
     /// The folder that its agent works in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cwd: Option<String>,
@@ -37,6 +46,15 @@ pub struct SessionHeader {
     pub guards: usize,
 }
 
+/// Where a fork leaves the session that it was made from.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ForkPoint {
+    /// That session, which may have been deleted since.
+    pub session: SessionId,
+    /// How many events the two share.
+    pub len: u64,
+}
+
 fn is_zero(count: &usize) -> bool {
     *count == 0
 }
@@ -48,6 +66,9 @@ impl SessionHeader {
             id,
             created_at: 0,
             owner: None,
+            forked_from: None,
+            parent: None,
+            depth: 0,
             cwd: None,
             preset: None,
             model: None,
@@ -55,5 +76,10 @@ impl SessionHeader {
             ad_hoc: false,
             guards: 0,
         }
+    }
+
+    /// How many events it shares with the session that it was forked from.
+    pub fn shared_len(&self) -> u64 {
+        self.forked_from.as_ref().map_or(0, |point| point.len)
     }
 }

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::Message;
 use crate::event::Replacement;
 use crate::shared_list::SharedList;
+use crate::{LogEvent, Message};
 
 /// The messages of a log at one moment: immutable, shared, and cloned in constant time.
 #[derive(Clone)]
@@ -32,7 +32,23 @@ impl History {
         }
     }
 
-    pub(crate) fn push(&mut self, message: Arc<Message>) {
+    pub(crate) fn apply(&mut self, event: &LogEvent) {
+        match event {
+            LogEvent::HistoryEdit(edit) => {
+                let mut edited = Self { log: self.log.clone(), ..Self::new() };
+                self.replaced(&edit.replacements).for_each(|kept| edited.push(kept.clone()));
+                *self = edited;
+            }
+            LogEvent::UserMessage(message) => self.push(message.clone()),
+            LogEvent::AssistantMessage(reply) if !reply.message.content.is_empty() => {
+                self.push(reply.message.clone());
+            }
+            LogEvent::ToolResult(result) => self.push(result.message.clone()),
+            _ => {}
+        }
+    }
+
+    fn push(&mut self, message: Arc<Message>) {
         self.messages.push(message);
         self.range.end += 1;
     }
@@ -52,17 +68,16 @@ impl History {
     }
 
     /// The messages after `replacements`, which must be in order and in bounds.
-    pub(crate) fn replaced(&self, replacements: &[Replacement]) -> Self {
-        let (mut new, mut from) = (Self { log: self.log.clone(), ..Self::new() }, 0);
-        for Replacement { range, messages } in replacements {
-            self.messages
-                .range(from..range.start)
-                .chain(messages)
-                .for_each(|kept| new.push(kept.clone()));
-            from = range.end;
-        }
-        self.messages.range(from..self.len()).for_each(|kept| new.push(kept.clone()));
-        new
+    pub(crate) fn replaced<'a>(
+        &'a self,
+        replacements: &'a [Replacement],
+    ) -> impl Iterator<Item = &'a Arc<Message>> {
+        let rest = replacements.last().map_or(0, |last| last.range.end)..self.len();
+        let parts = replacements.iter().scan(0, |from, Replacement { range, messages }| {
+            let kept = std::mem::replace(from, range.end)..range.start;
+            Some(self.messages.range(kept).chain(messages))
+        });
+        parts.flatten().chain(self.messages.range(rest))
     }
 
     /// Whether this is `earlier` with only appends since, and no replacement. It takes constant time.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-/// Text that is not a valid [`SessionId`] or [`ModelName`].
+/// Text that is not a valid [`SessionId`], [`ModelName`] or [`Cursor`](crate::store::Cursor).
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{text:?} is not {expected}")]
 pub struct InvalidName {
@@ -15,7 +15,7 @@ pub struct InvalidName {
 }
 
 impl InvalidName {
-    fn new(text: &str, expected: &'static str) -> Self {
+    pub(crate) fn new(text: &str, expected: &'static str) -> Self {
         Self { text: text.chars().take(200).collect(), expected }
     }
 }
@@ -103,10 +103,14 @@ text_id! {
     CallId
 }
 text_id! {
-    /// The user or tenant that a session belongs to.
+    /// The id of an approval or a question, which is random.
+    AskId
+}
+text_id! {
+    /// The user or tenant that a session belongs to: up to 256 bytes, with no control character.
     Owner
 }
-from_any_text!(MessageId CallId Owner);
+from_any_text!(MessageId CallId AskId Owner);
 try_from_string!(SessionId ModelName);
 
 impl SessionId {

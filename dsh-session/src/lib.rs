@@ -37,16 +37,18 @@ mod session;
 mod sessions;
 mod shared_list;
 pub mod store;
+#[cfg(feature = "testing")]
+pub mod testing;
 
 pub use event::{CustomEvent, LogEvent};
 pub use failure::{ErrorCode, Failure};
 pub use follow::{Follower, Update};
-pub use header::SessionHeader;
+pub use header::{ForkPoint, SessionHeader};
 pub use history::History;
-pub use id::{CallId, InvalidName, MessageId, ModelName, Owner, SessionId};
-pub use log::{Inbox, Log, LogError, OpenCall, Queued};
+pub use id::{AskId, CallId, InvalidName, MessageId, ModelName, Owner, SessionId};
+pub use log::{Inbox, Log, LogError, OpenCall, OpenTurn, Queued, SessionState};
 pub use message::{Block, Image, Message, Opaque, Role, Source, ToolCall, ToolResult};
 pub use record::Record;
 pub use request::{Request, RequestHeader, RequestId, Settings, ToolSchema, Usage};
-pub use session::{Appended, Projection, Session, Transaction};
+pub use session::{Appended, Hold, Projection, Session, Transaction};
 pub use sessions::{Sessions, jsonl_store, memory_store, sessions};

@@ -65,6 +65,43 @@ impl<T: Clone> SharedList<T> {
         self.len += 1;
     }
 
+    /// Replaces the item at `index`, which must be in bounds.
+    pub(crate) fn set(&mut self, index: usize, item: T) {
+        self.leaf_mut(index, |_, _| {})[index % WIDTH] = item;
+    }
+
+    /// Keeps the first `len` items.
+    pub(crate) fn truncate(&mut self, len: usize) {
+        match len.checked_sub(1) {
+            _ if len >= self.len => {}
+            None => *self = Self::default(),
+            Some(last) => {
+                let leaf = self.leaf_mut(last, |children, branch| children.truncate(branch + 1));
+                leaf.truncate(last % WIDTH + 1);
+                self.len = len;
+            }
+        }
+    }
+
+    /// Unshares the path to `index`, showing `visit` each node's children and the one on the path.
+    fn leaf_mut(
+        &mut self,
+        index: usize,
+        visit: impl Fn(&mut Vec<Arc<Node<T>>>, usize),
+    ) -> &mut Vec<T> {
+        let (mut node, mut height) = (&mut self.root, self.height);
+        loop {
+            match Arc::make_mut(node) {
+                Node::Leaf(items) => return items,
+                Node::Branch(children) => {
+                    let branch = branch_of(index, height);
+                    visit(children, branch);
+                    (node, height) = (&mut children[branch], height - 1);
+                }
+            }
+        }
+    }
+
     pub(crate) fn get(&self, index: usize) -> Option<&T> {
         (index < self.len).then(|| &self.leaf(index)[index % WIDTH])
     }
@@ -104,6 +141,14 @@ mod tests {
             assert_eq!(snapshot.get(len), None);
             snapshot.push(usize::MAX);
             assert!(snapshot.range(0..usize::MAX).copied().eq((0..len).chain([usize::MAX])));
+        }
+        for len in [0, 1, 32, 33, 1024, 39_999] {
+            let mut cut = list.clone();
+            cut.truncate(len);
+            (len..len + 70).for_each(|item| cut.push(item + 1));
+            cut.set(len, 0);
+            let expected = (0..len).chain([0]).chain(len + 2..len + 71);
+            assert!(cut.range(0..usize::MAX).copied().eq(expected), "cut at {len}");
         }
         assert!(list.range(0..usize::MAX).copied().eq(0..40_000));
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use cordis::{IntoPlugin, Registered};
 use dsh_session::event::{HistoryEdit, Replacement};
 use dsh_session::import::Chat;
-use dsh_session::store::StoreError;
+use dsh_session::store::{SessionInfo, StoreError};
 use dsh_session::{Log, LogEvent, Owner, Session, SessionHeader, SessionId, Settings};
 use serde::Serialize;
 use serde_json::Value;
@@ -32,6 +32,9 @@ pub struct AgentBuilder {
     params: Option<Result<Value, String>>,
     fewer_guards: bool,
     chat: Chat,
+    /// The source, and its last event to share.
+    fork: Option<(String, Option<u64>)>,
+    parent: Option<(SessionId, usize)>,
     keep_alive: Option<Arc<dyn Any + Send + Sync>>,
 }
 
@@ -48,6 +51,8 @@ impl AgentBuilder {
             params: None,
             fewer_guards: false,
             chat: Chat::default(),
+            fork: None,
+            parent: None,
             keep_alive: None,
         }
     }
@@ -85,8 +90,43 @@ impl AgentBuilder {
         Self { chat, ..self }
     }
 
-    /// Lets [`open`](Self::open) resume a session whose agent had more plugins and tool lists of its
-    /// own than this one, which it otherwise refuses.
+    /// Makes a new session a fork of `source`, which may be open or only stored. It begins with all the
+    /// events that `source` has by then, shared and not copied, and the two then go their own ways.
+    ///
+    /// It must have the same owner. Its folder, parameters and model are those of `source` unless they
+    /// are set. Calls that have no result yet are not run in the fork; a turn that is open stays open, for
+    /// [`proceed`](Agent::proceed) or a new prompt.
+    ///
+    /// ```
+    /// # use dsh_core::{prelude::*, testing::{ScriptedModel, say}};
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<()> {
+    /// # let model = ScriptedModel::new([say("Oslo."), say("Bergen.")]);
+    /// # let harness = Harness::builder().plugin(model).start().await?;
+    /// let agent = harness.agent("scripted/model").create().await?;
+    /// agent.run("Name a city.").await?;
+    ///
+    /// let fork = harness.agent("scripted/model").fork(agent.id()).create().await?;
+    /// fork.run("Another.").await?;
+    /// assert_eq!((agent.history().await?.len(), fork.history().await?.len()), (2, 4));
+    /// # Ok(()) }
+    /// ```
+    pub fn fork(self, source: impl AsRef<str>) -> Self {
+        Self { fork: Some((source.as_ref().to_owned(), None)), ..self }
+    }
+
+    /// Like [`fork`](Self::fork), with the events up to and including the one numbered `seq`.
+    pub fn fork_at(self, source: impl AsRef<str>, seq: u64) -> Self {
+        Self { fork: Some((source.as_ref().to_owned(), Some(seq))), ..self }
+    }
+
+    /// Records a new session as started by `parent`, and gives it the same owner.
+    pub fn child_of(self, parent: &Agent) -> Self {
+        let SessionHeader { id, depth, owner, .. } = parent.header().clone();
+        Self { parent: Some((id, depth.saturating_add(1))), owner, ..self }
+    }
+
+    /// Lets it open or fork a session whose agent had more plugins and tool lists of its own than this
+    /// one, or fork one of another preset, which it otherwise refuses.
     pub fn allow_fewer_guards(self) -> Self {
         Self { fewer_guards: true, ..self }
     }
@@ -117,9 +157,8 @@ impl AgentBuilder {
             Ok(reservation) => reservation,
             Err(open) => return self.share(open),
         };
-        let stored = match self.agents.services().sessions.header(self.agents.context(), &id).await
-        {
-            Ok(header) => self.check_header(&header).map(|()| Some(header))?,
+        let stored = match self.agents.services().sessions.info(self.agents.context(), &id).await {
+            Ok(SessionInfo { header, .. }) => self.check_header(&header).map(|()| Some(header))?,
             Err(StoreError::NotFound(_)) => None,
             Err(error) => return Err(error.into()),
         };
@@ -150,8 +189,20 @@ impl AgentBuilder {
             }
         } else if self.params.as_ref().is_some_and(|params| params.as_ref() != Ok(&stored.params)) {
             "it has other parameters; leave them out to use the stored ones".to_owned()
+        } else {
+            return self.check_guards(stored);
+        };
+        Err(SetupError::Mismatch { id: stored.id.clone(), why })
+    }
+
+    fn check_guards(&self, stored: &SessionHeader) -> Result<(), SetupError> {
+        let why = if stored.owner != self.owner {
+            "it has another owner".to_owned()
         } else if self.fewer_guards {
             return Ok(());
+        } else if let Some(preset) = stored.preset.as_ref().filter(|_| stored.preset != self.preset)
+        {
+            format!("it has the preset `{preset}`; use that, or say `.allow_fewer_guards()`")
         } else if stored.guards > self.setup.guards() {
             let (had, has) = (stored.guards, self.setup.guards());
             format!(
@@ -166,7 +217,7 @@ impl AgentBuilder {
         Err(SetupError::Mismatch { id: stored.id.clone(), why })
     }
 
-    fn new_header(&self, id: SessionId) -> Result<SessionHeader, SetupError> {
+    async fn new_header(&self, id: SessionId) -> Result<SessionHeader, SetupError> {
         let mut header = SessionHeader::new(id);
         (header.owner, header.cwd) = (self.owner.clone(), self.cwd.clone());
         header.params =
@@ -176,17 +227,32 @@ impl AgentBuilder {
         header.model = chosen.map(str::parse).transpose()?;
         header.guards = self.setup.guards();
         header.ad_hoc = self.preset.is_some() && self.setup.is_custom();
+        if let Some((parent, depth)) = self.parent.clone() {
+            (header.parent, header.depth) = (Some(parent), depth);
+        }
+        if let Some((source, _)) = &self.fork {
+            let (sessions, source) = (&self.agents.services().sessions, source.parse()?);
+            let source = sessions.info(self.agents.context(), &source).await?.header;
+            self.check_guards(&source)?;
+            header.cwd = header.cwd.or_else(|| source.cwd.clone());
+            header.depth = header.depth.max(source.depth);
+            if source.preset == self.preset {
+                header.model = header.model.or_else(|| source.model.clone());
+                header.params =
+                    self.params.as_ref().map_or(source.params.clone(), |_| header.params);
+            }
+        }
         Ok(header)
     }
 
     fn resolve(
         &self,
         preset: Option<&Mounted>,
-        stored: Option<&SessionHeader>,
+        header: &SessionHeader,
     ) -> Result<(Settings, Limits), SetupError> {
         let setups = preset.map(|mounted| &mounted.preset.setup).into_iter().chain([&self.setup]);
         let model = self.setup.model.as_deref();
-        let model = model.or_else(|| Some(stored?.model.as_ref()?.as_str()));
+        let model = model.or_else(|| Some(header.model.as_ref()?.as_str()));
         let model = model.or_else(|| preset?.preset.setup.model.as_deref());
         let no_model = || "the agent has no model; add `.model(\"provider/model\")`".to_owned();
         let mut settings =
@@ -207,10 +273,14 @@ impl AgentBuilder {
     ) -> Result<Agent, SetupError> {
         let preset =
             self.preset.as_deref().map(|name| self.agents.find_preset(name)).transpose()?;
-        let (settings, limits) = self.resolve(preset.as_deref(), stored.as_deref())?;
+        let header = match &stored {
+            Some(stored) => SessionHeader::clone(stored),
+            None => self.new_header(id.clone()).await?,
+        };
+        let (settings, limits) = self.resolve(preset.as_deref(), &header)?;
         let parent = preset.as_ref().map_or(self.agents.context(), |mounted| &mounted.scope);
         let mut new = self.setup.open_scope(parent, format!("agent {id}"))?;
-        let session = match self.start(&mut new, preset.as_ref(), id, stored).await {
+        let session = match self.start(&mut new, preset.as_ref(), header, stored.is_some()).await {
             Ok(session) => session,
             Err(error) => {
                 new.undo().await.ok();
@@ -233,13 +303,9 @@ impl AgentBuilder {
         &self,
         new: &mut NewScope,
         preset: Option<&Registered<Mounted>>,
-        id: SessionId,
-        stored: Option<Arc<SessionHeader>>,
+        header: SessionHeader,
+        stored: bool,
     ) -> Result<Session, SetupError> {
-        let header = match &stored {
-            Some(stored) => SessionHeader::clone(stored),
-            None => self.new_header(id)?,
-        };
         self.setup.fill(new, self.agents.services())?;
         if let Some(mounted) = preset {
             let own = mounted.preset.each_agent.iter().cloned();
@@ -252,9 +318,13 @@ impl AgentBuilder {
             return Err(SetupError::Invalid(message.into()));
         }
         let sessions = &self.agents.services().sessions;
-        let session = match stored {
+        let session = match &self.fork {
+            _ if stored => sessions.open(&new.scope, &header.id).await?,
             None => sessions.create(&new.scope, header).await?,
-            Some(_) => sessions.open(&new.scope, &header.id).await?,
+            Some((source, last)) => match self.agents.get(source) {
+                Some(open) => open.0.live.session.fork(&new.scope, *last, header).await?,
+                None => sessions.fork(&new.scope, &source.parse()?, *last, header).await?,
+            },
         };
         // Another process may have deleted it and made a new one since its header was read.
         self.check_header(session.header())?;

@@ -4,22 +4,30 @@ use std::collections::HashSet;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::task::Poll;
 
 use cordis::Registered;
-use dsh_session::event::{CancelCause, EndReason, Queue, Removal, TurnStart};
-use dsh_session::{ErrorCode, Failure, Log, LogError, LogEvent, MessageId, Transaction};
+use dsh_session::event::{
+    EndReason, InboxClaimed, Park, Queue, Removal, RequestFailed, TurnPark, TurnRestart, TurnStart,
+};
+use dsh_session::store::StoreError;
+use dsh_session::{ErrorCode, Failure, LogError, LogEvent, MessageId, Queued, Transaction};
+use futures_util::FutureExt;
 
-use super::live::{ActiveTurn, Live, next_step_input};
+use super::commands::stop_turn;
+use super::live::{Control, Live, next_step_input};
 use super::{Agent, AgentFailed, LocalAgent, Status, StatusChanged};
-use crate::tool::batch;
-use crate::turn::{Loop, Turn, TurnState, plugin_failure, remove_claimed};
+use crate::tool::batch::{self, Mode};
+use crate::turn::{Halt, Loop, Turn, TurnState, plugin_failure, remove_claimed};
 
 impl Live {
-    /// A turn is due, or one that a dead process left open must be closed.
-    fn has_work(&self, log: &Log) -> bool {
-        !self.closing.is_cancelled() && (log.inbox().wakes() || log.in_turn())
+    /// A turn is due, or one is open and not parked.
+    fn has_work(&self, log: &Transaction<'_>, control: &mut Control) -> bool {
+        let due = log.open_turn().map_or(log.inbox().wakes(), |turn| turn.parked.is_none());
+        let barred = self.closing.is_cancelled() || self.draining.is_cancelled();
+        control.held_back = due && control.maintainers > 0;
+        due && !barred && !control.held_back && log.is_writer()
     }
 }
 
@@ -27,16 +35,21 @@ impl Agent {
     /// Starts the driver if there is work and none runs. Returns whether it did.
     pub(super) fn wake(&self) -> bool {
         let live = &self.0.live;
-        let start = live.session.read(|log| {
+        let start = live.session.transact(|log| {
             let mut control = live.control.lock();
-            let start = !control.has_driver && live.has_work(log);
+            let start = !control.has_driver && live.has_work(log, &mut control);
             if start {
                 (control.has_driver, control.status) = (true, Status::Running);
             }
             start
         });
         if start {
-            let driver = Driver { agent: self.to_local(), retried: HashSet::new(), done: false };
+            let driver = Driver {
+                agent: self.to_local(),
+                retried: HashSet::new(),
+                diverged: false,
+                done: false,
+            };
             live.scope.spawn(driver.run()).label("turns");
         }
         start
@@ -48,7 +61,18 @@ struct Driver {
     /// Prompts that a turn of this driver has claimed. One that returns is not tried again before
     /// those behind it, which it would otherwise hold up for ever.
     retried: HashSet<MessageId>,
+    /// The last run of the loop left the logged path.
+    diverged: bool,
     done: bool,
+}
+
+/// How a turn is taken up.
+enum Start {
+    Fresh,
+    Replay,
+    Restart(TurnRestart),
+    /// It is only to be ended.
+    Close,
 }
 
 impl Driver {
@@ -56,16 +80,18 @@ impl Driver {
         while !self.done {
             self.announce(Status::Running);
             if let Err(failure) = self.work().await {
-                // Only a session that was closed under the agent gets here.
+                // Only a session that was closed or taken over under the agent gets here.
                 self.report(failure);
                 return;
             }
             self.announce(Status::Idle);
             // Input may have come since the last look, or from a listener of that announcement.
             let live = self.agent.live();
-            self.done = live.session.read(|log| {
+            self.done = live.session.transact(|log| {
                 let mut control = live.control.lock();
-                control.has_driver = live.has_work(log);
+                let more = live.has_work(log, &mut control);
+                control.has_driver = more;
+                control.pause &= control.has_driver;
                 !control.has_driver
             });
         }
@@ -82,127 +108,195 @@ impl Driver {
 
     async fn work(&mut self) -> Result<(), Failure> {
         let agent = self.agent.clone();
+        let session = agent.session();
         self.retried.clear();
-        if agent.session().read(Log::in_turn) {
-            self.close_interrupted_turn().await?;
-        }
         loop {
             let body = agent.services().loops.find(agent.context());
-            let Some((mut turn, state)) =
-                agent.session().transact(|log| self.begin(log, body.as_ref()))?
+            let Some((mut turn, state, start)) =
+                session.transact(|log| self.begin(log, body.as_deref()))?
             else {
                 return Ok(());
             };
-            let reason = match run_loop(body, &mut turn, &state).await {
-                Ok(()) => turn.reason(),
-                Err(failure) => EndReason::Error { failure },
-            };
-            let reason = agent.session().transact(|log| self.end(log, reason))?;
-            let stored = agent.session().flush().await;
-            match (reason, stored) {
-                (EndReason::Error { failure }, _) => self.report(failure),
+            let ran = run_loop(body, start, &mut turn, &state).await;
+            if turn.stopped_short() {
+                state.signal(Halt::Diverged);
+            }
+            let reason =
+                ran.map_or_else(|failure| EndReason::Error { failure }, |()| turn.reason());
+            let ended = session.transact(|log| self.conclude(log, &state, reason))?;
+            let stored = async { session.flush().await.and(session.release().await) }.await;
+            match (ended, stored) {
+                _ if session.is_fenced() => {
+                    return Err(StoreError::Fenced(agent.id().clone()).into());
+                }
+                (Some(EndReason::Error { failure }), _) => self.report(failure),
                 (_, Err(error)) => self.report(error.into()),
                 _ => {}
             }
         }
     }
 
-    async fn close_interrupted_turn(&self) -> Result<(), Failure> {
-        let state = self.state(Arc::default());
-        self.agent.live().closing.until_cancelled(batch::run(&state, None)).await.transpose()?;
-        Ok(self.agent.session().transact(|log| log.end_turn(EndReason::Interrupted))?)
-    }
-
-    fn state(&self, values: Arc<dsh_session::event::PromptValues>) -> Arc<TurnState> {
-        let (agent, token) = (self.agent.clone(), self.agent.live().closing.child());
-        Arc::new(TurnState { agent, token, values, in_tools: AtomicBool::new(false) })
-    }
-
-    /// Opens a turn if one is due, and claims all next-step input and one next-turn message.
+    /// Takes up the open turn, or opens one if one is due.
     fn begin(
         &mut self,
         log: &mut Transaction<'_>,
-        body: Option<&Registered<Loop>>,
-    ) -> Result<Option<(Turn, Arc<TurnState>)>, LogError> {
+        body: Option<&Loop>,
+    ) -> Result<Option<(Turn, Arc<TurnState>, Start)>, LogError> {
         let live = self.agent.live();
-        if !live.has_work(log) {
+        let mut control = live.control.lock();
+        if !live.has_work(log, &mut control) {
             return Ok(None);
         }
-        let inbox = log.inbox();
-        let next = inbox
-            .waiting(Queue::NextTurn)
-            .find(|queued| !self.retried.contains(&queued.message.id));
-        // Only the prompt's own values count, so that other input can't lend it an identity.
-        let prompt =
-            next.or_else(|| inbox.waiting(Queue::NextStep).find(|queued| queued.wakes)).cloned();
-        let values = prompt.as_ref().map(|prompt| prompt.values.clone()).unwrap_or_default();
-        let ids = next_step_input(log, &values).chain(next.map(|queued| &queued.message.id));
-        let ids = ids.cloned().collect();
-        self.retried.retain(|id| inbox.get(id).is_some());
-        self.retried.extend(prompt.iter().map(|prompt| prompt.message.id.clone()));
-
-        let number = log.position().turn + 1;
-        let (loop_name, loop_version) =
-            body.map(|body| (body.name.to_string(), body.version)).unwrap_or_default();
-        log.append(LogEvent::TurnStart(TurnStart { turn: number, loop_name, loop_version }))?;
-        let (prompt, state) = (prompt.map(|prompt| prompt.message), self.state(values));
-        let (token, claimed, discarded) = (state.token.clone(), Vec::new(), Vec::new());
-        let mut control = live.control.lock();
-        control
-            .turn
-            .insert(ActiveTurn { token, cause: None, claimed, discarded })
-            .claim(log, ids)?;
-        Ok(Some((Turn::new(state.clone(), number, prompt), state)))
-    }
-
-    /// Closes whatever is open, and returns the reason that was logged.
-    fn end(&self, log: &mut Transaction<'_>, mut reason: EndReason) -> Result<EndReason, LogError> {
-        let Some(mut turn) = self.agent.live().control.lock().turn.take() else {
-            return Ok(reason);
+        let diverged = std::mem::take(&mut self.diverged);
+        let running = body.map(Loop::identity).unwrap_or_default();
+        let (prompt, start) = match log.open_turn() {
+            None => (self.open_turn(log, running)?, Start::Fresh),
+            Some(open) if open.stop.is_some() => (open.prompt.clone(), Start::Close),
+            Some(open) if diverged || open.running != running => {
+                (open.prompt.clone(), Start::Restart(running))
+            }
+            Some(open) => (open.prompt.clone(), Start::Replay),
         };
-        let disposed = self.agent.live().closing.is_cancelled().then_some(CancelCause::Disposed);
-        if let Some(cause) = turn.cause.or(disposed) {
-            reason = EndReason::Cancelled { cause };
-            // A prompt whose run is told of a disposal must not run after all when it is reopened.
-            let told = log.inbox().claimed().filter(|queued| queued.wakes && turn.cause.is_none());
-            turn.discarded.extend(told.map(|queued| queued.message.id.clone()));
-            remove_claimed(log, Removal::Cancelled(cause), |id| turn.discarded.contains(id))?;
-        } else if reason == EndReason::Completed {
-            // A loop that opened no step has dealt with its prompt in some way of its own.
-            remove_claimed(log, Removal::Handled, |id| self.retried.contains(id))?;
+        // Only the prompt's own values count, so that other input can't lend it an identity.
+        let values = prompt.as_ref().map(|prompt| prompt.values.clone()).unwrap_or_default();
+        if !matches!(start, Start::Close) {
+            self.retried.retain(|id| log.inbox().get(id).is_some());
+            self.retried.extend(prompt.iter().map(|prompt| prompt.message.id.clone()));
+            claim_first_input(log, prompt.as_ref(), &values)?;
         }
-        log.end_turn(reason.clone()).map(|()| reason)
+        if let Some(request) = log.open_turn().and_then(|open| open.streaming) {
+            let failure = Failure::new(ErrorCode::Interrupted, "the process stopped in mid-reply");
+            let failed = RequestFailed { request, failure, usage: Default::default() };
+            log.append(LogEvent::RequestError(failed))?;
+        }
+        let state = Arc::new(TurnState::new(self.agent.clone(), live.closing.child(), values));
+        control.turn = Some(state.clone());
+        let (number, prompt) = (log.position().turn, prompt.map(|prompt| prompt.message));
+        Ok(Some((Turn::new(state.clone(), number, prompt, body.cloned()), state, start)))
     }
+
+    /// Returns its prompt: one next-turn message, or else the first steering.
+    fn open_turn(
+        &self,
+        log: &mut Transaction<'_>,
+        TurnRestart { loop_name, loop_version }: TurnRestart,
+    ) -> Result<Option<Queued>, LogError> {
+        let inbox = log.inbox();
+        let next = inbox.waiting(Queue::NextTurn).find(|it| !self.retried.contains(&it.message.id));
+        let queued = next.or_else(|| inbox.waiting(Queue::NextStep).find(|it| it.wakes)).cloned();
+        let (turn, prompt) =
+            (log.position().turn + 1, queued.as_ref().map(|it| it.message.id.clone()));
+        log.append(LogEvent::TurnStart(TurnStart { turn, loop_name, loop_version, prompt }))?;
+        Ok(queued)
+    }
+
+    /// Parks the turn, leaves it open or ends it, now that its loop is gone. Returns the reason with which
+    /// it ended.
+    fn conclude(
+        &mut self,
+        log: &mut Transaction<'_>,
+        state: &TurnState,
+        reason: EndReason,
+    ) -> Result<Option<EndReason>, LogError> {
+        let mut control = self.agent.live().control.lock();
+        control.turn = None;
+        let stop = log.open_turn().and_then(|turn| turn.stop.clone());
+        let Some(halt) = state.halt_reason().filter(|_| stop.is_none()) else {
+            let reason = stop.unwrap_or(reason);
+            if reason == EndReason::Completed {
+                // A loop that opened no step has dealt with its prompt in some way of its own.
+                remove_claimed(log, Removal::Handled, |id| self.retried.contains(id))?;
+            } else if matches!(reason, EndReason::Error { .. }) && log.in_step() {
+                // A log that is cut after the step's end must still show that the turn has failed.
+                stop_turn(log, reason.clone())?;
+            }
+            return log.end_turn(reason.clone()).map(|()| Some(reason));
+        };
+        // Side requests that the loop spawned must not outlive it.
+        state.token.cancel();
+        self.diverged = halt == Halt::Diverged;
+        let unanswered = |id: &_| log.asks().any(|ask| ask.id == *id);
+        let why = match halt {
+            // After an answer that came while other calls were finishing, it goes straight on.
+            Halt::Ask if state.blocked_on.lock().iter().all(unanswered) => Park::Ask,
+            Halt::Pause if std::mem::take(&mut control.pause) => Park::Pause,
+            _ => return Ok(None),
+        };
+        log.append(LogEvent::TurnPark(TurnPark { why })).map(|_| None)
+    }
+}
+
+/// Claims all next-step input and then the prompt, unless the turn has claimed something already.
+fn claim_first_input(
+    log: &mut Transaction<'_>,
+    prompt: Option<&Queued>,
+    values: &dsh_session::event::PromptValues,
+) -> Result<(), LogError> {
+    if log.position().step > 0 || log.open_turn().is_some_and(|turn| !turn.claimed.is_empty()) {
+        return Ok(());
+    }
+    let waiting = prompt.and_then(|prompt| log.inbox().get(&prompt.message.id));
+    let next = waiting.filter(|it| it.queue == Queue::NextTurn).map(|it| &it.message.id);
+    let ids = next_step_input(log, values).chain(next).cloned().collect();
+    claim(log, ids)
+}
+
+pub(super) fn claim(log: &mut Transaction<'_>, ids: Vec<MessageId>) -> Result<(), LogError> {
+    if !ids.is_empty() {
+        log.append(LogEvent::InboxClaimed(InboxClaimed { ids }))?;
+    }
+    Ok(())
 }
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        let live = self.agent.live();
+        let agent = self.agent.clone();
+        let live = agent.live();
         if !self.done {
-            // The task was cut off, by its executor or its scope. Every start still gets its end.
-            let reason = EndReason::Cancelled { cause: CancelCause::Disposed };
-            live.session.transact(|log| self.end(log, reason)).ok();
+            // The task was cut off, by its executor or its scope. That counts as a disposal.
+            live.begin_closing();
+            let running = live.control.lock().turn.clone();
+            if let Some(state) = running {
+                live.session
+                    .transact(|log| self.conclude(log, &state, EndReason::Interrupted))
+                    .ok();
+            }
             let mut control = live.control.lock();
             (control.has_driver, control.status) = (false, Status::Idle);
             drop(control);
-            drop(self.agent.dispose());
+            drop(agent.dispose());
         }
         live.driver_ended.notify(usize::MAX);
     }
 }
 
-/// Runs the loop until it returns, or is cancelled and has no tools left to wait for.
+/// Runs the loop until it returns, halts, or is cancelled and has no tools left to wait for.
 async fn run_loop(
     body: Option<Registered<Loop>>,
+    start: Start,
     turn: &mut Turn,
-    state: &TurnState,
+    state: &Arc<TurnState>,
 ) -> Result<(), Failure> {
+    if matches!(start, Start::Close) {
+        let closed = state.token.until_cancelled(batch::run(state, Mode::Close)).await;
+        return closed.transpose().map(drop);
+    }
     let Some((lease, body)) = body.and_then(|body| Some((body.lease()?, body))) else {
         let message =
             "no loop is registered; mount the `default_loop` plugin, or use `.run_loop(…)`";
         return Err(Failure::new(ErrorCode::Plugin, message));
     };
-    let mut running = pin!(lease.run(async { (body.body)(turn).await }));
+    let running = lease.run(async {
+        match start {
+            Start::Replay => turn.replay(),
+            Start::Restart(running) => Box::pin(turn.restart(running)).await?,
+            Start::Fresh | Start::Close => {}
+        }
+        (body.body)(turn).await
+    });
+    let running = pin!(running);
+    let mut running =
+        pin!(state.halted.until_cancelled(running).map(|it| it.unwrap_or(Ok(Ok(())))));
     let mut ended = state.token.until_cancelled(&mut running).await;
     if ended.is_none() && state.in_tools.load(SeqCst) {
         let tools_done = poll_fn(|cx| match running.as_mut().poll(cx) {

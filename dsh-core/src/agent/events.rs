@@ -10,7 +10,7 @@ use super::LocalAgent;
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Status {
-    /// No turn runs, and none is due.
+    /// No turn runs, and none is due. One may be parked.
     Idle,
     /// A turn runs, or is about to.
     Running,

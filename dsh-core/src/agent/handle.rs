@@ -1,18 +1,18 @@
 use std::any::Any;
 use std::fmt;
-use std::ops::Deref;
 use std::sync::Arc;
 
-use cordis::{Context, KernelError};
-use dsh_session::event::{CancelCause, InboxRemoved, InboxReplaced, PromptValues, Queue, Removal};
+use dsh_session::event::{
+    Answer, Answered, Ask, CancelCause, InboxRemoved, InboxReplaced, Queue, Removal,
+};
 use dsh_session::{
-    ErrorCode, Failure, History, Log, LogEvent, Message, MessageId, Queued, RequestHeader, Session,
-    SessionHeader, SessionId, Settings,
+    AskId, ErrorCode, Failure, History, Log, LogEvent, Message, MessageId, Queued, SessionHeader,
+    SessionId,
 };
 
-use super::live::{Live, Services, check_ready, next_step_input};
-use super::{Limits, Prompt, Run, Status};
-use crate::turn::{Side, cancelled};
+use super::live::Live;
+use super::sending::Command;
+use super::{LocalAgent, Prompt, Run, Status};
 
 /// The owning handle of an agent. Clones share it.
 ///
@@ -74,16 +74,92 @@ impl Agent {
 
     /// Gives `prompt` a turn of its own, after any that are waiting. See [`Run`].
     ///
+    /// If a turn is parked, or was left unfinished by another process, a person's prompt closes it as
+    /// interrupted, and nothing more of it runs. To finish it instead, [`proceed`](Self::proceed) first.
+    ///
     /// The agent's own tools and listeners must not await it, since their turn would have to end
     /// first. They can use [`follow_up`](Self::follow_up), or a [side request](LocalAgent::side).
     pub fn run(&self, prompt: impl Into<Prompt>) -> Run {
-        Run::new(self.clone(), prompt.into())
+        let mut prompt = prompt.into();
+        prompt.message.id = self.0.live.new_message_id();
+        Run::new(self.clone(), prompt.message.id.clone(), Command::Prompt(prompt))
     }
 
     /// The run of input that was sent earlier, by this process or another. Its events start from the
-    /// beginning. If there is no such input, its outcome is an error.
+    /// beginning, and work that a dead process left goes on. If there is no such input, its outcome is an
+    /// error.
     pub fn attach(&self, id: impl Into<MessageId>) -> Run {
-        Run::attach(self.clone(), id.into())
+        Run::new(self.clone(), id.into(), Command::Attach).sent()
+    }
+
+    /// Goes on with a turn that was paused, or left unfinished by a crash or a shutdown, by
+    /// [replaying](crate::turn#replay) its loop. Prompts that wait behind it then get their turns.
+    ///
+    /// The run is that of this turn, and streams only what is new. With no turn open, it is that of the
+    /// first waiting prompt, or else of the last turn, whose outcome it gives again. It fails if there
+    /// has been none.
+    pub fn proceed(&self) -> Run {
+        Run::of_turn(self.clone(), Command::Proceed)
+    }
+
+    /// Answers one of its [`asks`](Self::asks), and goes on with the turn, whose run this is. Like any
+    /// run it must be awaited or [started](Run::start).
+    ///
+    /// The run fails, and nothing changes, if the ask has an answer already, its turn has ended, or the
+    /// answer is of the wrong kind.
+    ///
+    /// ```
+    /// # use dsh_core::{prelude::*, testing::{ScriptedModel, call, say}};
+    /// /// Pays a sum back.
+    /// #[tool]
+    /// async fn refund(cents: u32) -> String {
+    ///     format!("{cents} cents are on their way")
+    /// }
+    ///
+    /// async fn ask_first(ctx: Context) -> Result<()> {
+    ///     ctx.on(|_: PreExecute| async { Ok(Verdict::ask("it moves money")) });
+    ///     Ok(())
+    /// }
+    ///
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<()> {
+    /// # let model = ScriptedModel::new([call("refund", json!({ "cents": 500 })), say("Refunded.")]);
+    /// # let harness = Harness::builder().plugin(model).start().await?;
+    /// let agent = harness.agent("scripted/model").tool(refund).plugin(ask_first).create().await?;
+    /// let outcome = agent.run("I want my money back.").await?;
+    /// assert_eq!(outcome.reason, EndReason::Waiting);
+    ///
+    /// let outcome = agent.answer(&outcome.asks[0].id, Answer::approve("ada")).await?;
+    /// assert_eq!(outcome.text(), "Refunded.");
+    /// # Ok(()) }
+    /// ```
+    pub fn answer(&self, ask: impl AsRef<str>, answer: Answer) -> Run {
+        let ask = AskId::from(ask.as_ref());
+        Run::of_turn(self.clone(), Command::Answer(Answered { ask, answer }))
+    }
+
+    /// The approvals and questions that wait for an [`answer`](Self::answer).
+    ///
+    /// # Errors
+    /// If the agent can't be reached.
+    pub async fn asks(&self) -> Result<Vec<Ask>, Failure> {
+        self.read(|log| log.asks().cloned().collect()).await
+    }
+
+    /// Parks the turn under way before its next step, and returns once that is durable or the agent is
+    /// idle. It stays so until [`proceed`](Self::proceed). Its own tools and listeners must not await this.
+    ///
+    /// # Errors
+    /// If the store fails.
+    pub async fn pause(&self) -> Result<(), Failure> {
+        self.durably(|hold| self.request_pause(hold)).await?;
+        self.idle().await?;
+        Ok(self.0.live.session.release().await?)
+    }
+
+    /// Another process may have taken a parked turn further.
+    async fn read<T>(&self, read: impl FnOnce(&Log) -> T) -> Result<T, Failure> {
+        self.0.live.session.refresh().await?;
+        Ok(self.0.live.session.read(read))
     }
 
     /// Like [`run`](Self::run), but returns only the prompt's id, once the prompt is durable.
@@ -119,15 +195,10 @@ impl Agent {
         queue: Queue,
         wakes: bool,
     ) -> Result<MessageId, Failure> {
-        let live = &self.0.live;
-        let id = live.new_message_id();
+        let id = self.0.live.new_message_id();
         prompt.message.id = id.clone();
-        let seq = live.add(prompt, queue, wakes)?;
-        if wakes {
-            self.wake();
-        }
-        live.session.flush_to(seq + 1).await?;
-        Ok(id)
+        let send = |hold: &_| self.add(hold, prompt, queue, wakes).map(|_| wakes && self.wake());
+        self.durably(send).await.map(|_| id)
     }
 
     /// The input that no turn has claimed: that for the next step, then that for the next turns.
@@ -135,11 +206,12 @@ impl Agent {
     /// # Errors
     /// If the agent can't be reached.
     pub async fn inbox(&self) -> Result<Vec<Queued>, Failure> {
-        Ok(self.0.live.session.read(|log| {
+        self.read(|log| {
             let waiting =
                 [Queue::NextStep, Queue::NextTurn].map(|queue| log.inbox().waiting(queue));
             waiting.into_iter().flatten().cloned().collect()
-        }))
+        })
+        .await
     }
 
     /// Puts `message` in the place of input that is still waiting.
@@ -168,16 +240,21 @@ impl Agent {
     }
 
     async fn edit_inbox(&self, id: &MessageId, edit: LogEvent) -> Result<(), Failure> {
-        let session = &self.0.live.session;
-        let edited = session.transact(|log| match log.inbox().get(id) {
-            Some(queued) if !queued.claimed => log.append(edit).map_err(|error| error.to_string()),
-            _ => Err(format!("no message `{id}` is waiting; a turn may have taken it")),
-        });
-        let record = edited.map_err(|why| Failure::new(ErrorCode::InvalidRequest, why))?;
-        Ok(session.flush_to(record.seq + 1).await?)
+        let gone = || {
+            let message = format!("no message `{id}` is waiting; a turn may have taken it");
+            Failure::new(ErrorCode::InvalidRequest, message)
+        };
+        let edit = |hold: &_| {
+            let edited = self.change(hold, |log| {
+                let waiting = log.inbox().get(id).is_some_and(|queued| !queued.claimed);
+                waiting.then(|| log.append(edit)).transpose()
+            });
+            edited?.map(drop).ok_or_else(gone)
+        };
+        self.durably(edit).await
     }
 
-    /// Cancels the turn under way and all waiting input, on a person's behalf. Later input is not
+    /// Cancels the open turn, parked or not, and all waiting input, on a person's behalf. Later input is not
     /// affected. It doesn't wait for the turn to end; [`idle`](Self::idle) does.
     ///
     /// # Errors
@@ -191,8 +268,7 @@ impl Agent {
     /// # Errors
     /// If the store fails.
     pub async fn cancel_with(&self, cancel: Cancel) -> Result<(), Failure> {
-        self.0.live.cancel(cancel, None)?;
-        Ok(self.0.live.session.flush().await?)
+        self.durably(|hold| self.cancel_input(hold, cancel, None)).await
     }
 
     /// Whether it is at work.
@@ -217,7 +293,7 @@ impl Agent {
     /// # Errors
     /// If the agent can't be reached.
     pub async fn history(&self) -> Result<History, Failure> {
-        Ok(self.0.live.session.history())
+        self.read(|log| log.history().clone()).await
     }
 
     /// Its whole log, as of now.
@@ -225,11 +301,21 @@ impl Agent {
     /// # Errors
     /// If the agent can't be reached.
     pub async fn log(&self) -> Result<Log, Failure> {
-        Ok(self.0.live.session.log())
+        self.read(Log::clone).await
+    }
+
+    /// Its whole log with the content of its attachments, such as spilled output, ready for
+    /// [`Log::write_jsonl`].
+    ///
+    /// # Errors
+    /// If the agent can't be reached, or the store fails.
+    pub async fn export(&self) -> Result<Log, Failure> {
+        self.0.live.session.refresh().await?;
+        Ok(self.0.live.session.export().await?)
     }
 
     /// Cancels the turn under way, stores and closes the session, and undoes the agent's scope, for
-    /// every handle. Waiting input stays in the inbox, and its runs end as
+    /// every handle. A parked turn stays parked, and waiting input in the inbox; their runs end as
     /// [`Waiting`](dsh_session::event::EndReason::Waiting). It starts at once, and may be repeated.
     ///
     /// # Errors
@@ -251,76 +337,5 @@ impl Agent {
 impl fmt::Debug for Agent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Agent").field(self.id()).finish()
-    }
-}
-
-/// An [`Agent`] in this process, as its tools, listeners and loop get it.
-#[derive(Debug, Clone)]
-pub struct LocalAgent(Agent);
-
-impl Deref for LocalAgent {
-    type Target = Agent;
-
-    fn deref(&self) -> &Agent {
-        &self.0
-    }
-}
-
-impl LocalAgent {
-    pub(super) fn live(&self) -> &Live {
-        &self.0.0.live
-    }
-
-    /// Its session, to which plugins append their own events.
-    pub fn session(&self) -> &Session {
-        &self.live().session
-    }
-
-    /// Its scope. What is registered here applies to this agent alone, and goes with it.
-    pub fn context(&self) -> &Context {
-        &self.live().scope
-    }
-
-    /// The model and the settings that each of its turns starts with.
-    pub fn settings(&self) -> &Settings {
-        &self.live().settings
-    }
-
-    /// Its limits.
-    pub fn limits(&self) -> Limits {
-        self.live().limits
-    }
-
-    /// A request beside the conversation, in or between turns, with the agent's model and the
-    /// history, but no system prompt or tools. `key` says what it is for.
-    pub fn side(&self, key: impl Into<String>) -> Side {
-        let header = RequestHeader::new(self.settings().clone());
-        Side::new(self, self.live().closing.clone(), key, header)
-    }
-
-    pub(crate) fn services(&self) -> &Services {
-        &self.live().services
-    }
-
-    pub(crate) async fn check_plugins(&self) -> Result<(), KernelError> {
-        check_ready(&self.live().plugins).await
-    }
-
-    /// Like `check_plugins`, with the global policies too.
-    pub(crate) async fn check_policies(&self) -> Result<(), KernelError> {
-        let global = self.services().policies.lock().clone();
-        check_ready(&global).await?;
-        self.check_plugins().await
-    }
-
-    /// Claims the input for the next step, and returns all that is claimed and has not entered.
-    pub(crate) fn claim_for_step(&self, values: &PromptValues) -> Result<Vec<Message>, Failure> {
-        self.session().transact(|log| {
-            let mut control = self.live().control.lock();
-            let turn =
-                control.turn.as_mut().filter(|turn| turn.cause.is_none()).ok_or_else(cancelled)?;
-            turn.claim(log, next_step_input(log, values).cloned().collect())?;
-            Ok(log.inbox().claimed().map(|queued| Message::clone(&queued.message)).collect())
-        })
     }
 }

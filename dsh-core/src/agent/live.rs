@@ -1,28 +1,22 @@
-//! The state of an open agent, and the commands that change it.
-//!
-//! A command takes the session's lock and then `control`, so the log and the driver always agree.
+//! The state of an open agent, from its start to its disposal.
 
 use std::any::Any;
 use std::sync::{Arc, OnceLock};
 
 use cordis::{CancelToken, Context, Effect, Fiber, KernelError, Scope};
-use dsh_session::event::{
-    CancelCause, InboxAdded, InboxClaimed, InboxRemoved, PromptValues, Queue, Removal,
-};
-use dsh_session::{
-    ErrorCode, Failure, Log, LogError, LogEvent, MessageId, Queued, Session, Sessions, Settings,
-    Transaction,
-};
+use dsh_session::event::{CancelCause, PromptValues, Queue, Removal};
+use dsh_session::{ErrorCode, Failure, Log, MessageId, Queued, Session, Sessions, Settings};
 use event_listener::Event;
 use parking_lot::Mutex;
 
+use super::commands::stop_turn;
 use super::handle::Handle;
 use super::registry::Reservation;
-use super::{Agent, AgentDisposed, Cancel, Limits, Prompt, Status};
+use super::{Agent, AgentDisposed, Limits, Status};
 use crate::model::Models;
 use crate::system_prompt::SystemPrompt;
 use crate::tool::Tools;
-use crate::turn::Loops;
+use crate::turn::{Halt, Loops, TurnState, remove_claimed};
 
 /// The core registries. None of them is swapped: what is swappable registers into them.
 pub(crate) struct Services {
@@ -47,36 +41,22 @@ pub(super) struct Live {
     /// Notified when the driver ends.
     pub(super) driver_ended: Event,
     pub(super) closing: CancelToken,
+    /// Cancelled when a shutdown begins.
+    pub(super) draining: CancelToken,
     closer: OnceLock<Effect>,
 }
 
 pub(super) struct Control {
     pub(super) has_driver: bool,
     pub(super) status: Status,
-    pub(super) turn: Option<ActiveTurn>,
-}
-
-pub(super) struct ActiveTurn {
-    pub(super) token: CancelToken,
-    pub(super) cause: Option<CancelCause>,
-    /// All input that it has claimed.
-    pub(super) claimed: Vec<MessageId>,
-    /// The part of that which must not return to the inbox.
-    pub(super) discarded: Vec<MessageId>,
-}
-
-impl ActiveTurn {
-    pub(super) fn claim(
-        &mut self,
-        log: &mut Transaction<'_>,
-        ids: Vec<MessageId>,
-    ) -> Result<(), LogError> {
-        if !ids.is_empty() {
-            self.claimed.extend_from_slice(&ids);
-            log.append(LogEvent::InboxClaimed(InboxClaimed { ids }))?;
-        }
-        Ok(())
-    }
+    /// The turn that the driver is running.
+    pub(super) turn: Option<Arc<TurnState>>,
+    /// The driver is to park at the next boundary between steps.
+    pub(super) pause: bool,
+    /// How many [`Maintenance`](super::Maintenance) guards hold turns back.
+    pub(super) maintainers: u32,
+    /// A turn would have started, but for them.
+    pub(super) held_back: bool,
 }
 
 /// The input that may enter the next step of a turn with `values`. Input that came with other values
@@ -121,9 +101,17 @@ impl Live {
             plugins,
             settings,
             limits,
-            control: Mutex::new(Control { has_driver: false, status: Status::Idle, turn: None }),
+            control: Mutex::new(Control {
+                has_driver: false,
+                status: Status::Idle,
+                turn: None,
+                pause: false,
+                maintainers: 0,
+                held_back: false,
+            }),
             driver_ended: Event::new(),
             closing: CancelToken::new(),
+            draining: CancelToken::new(),
             closer: OnceLock::new(),
         })
     }
@@ -138,13 +126,40 @@ impl Live {
     ) -> Result<Agent, KernelError> {
         let live = self.clone();
         let closer = parent.defer(move || {
-            // One signal both ends the turn and bars the next, so no waiting prompt slips between.
-            live.closing.cancel();
+            live.begin_closing();
             live.close(reservation)
         });
         let closer = closer.label(format!("agent {}", self.session.id())).registered()?;
         self.closer.get_or_init(|| closer);
         Ok(Agent(Arc::new(Handle { live: self, _keep_alive: keep_alive })))
+    }
+
+    /// Cancels the turn that runs, and bars the next. One that is parked or was left stays as it is.
+    pub(super) fn begin_closing(&self) {
+        self.session.transact(|log| {
+            let running = self.control.lock().turn.clone();
+            if running.is_some_and(|turn| turn.halt_reason() != Some(Halt::Leave))
+                && stop_turn(log, CancelCause::Disposed.into()).unwrap_or(false)
+            {
+                // A prompt whose run is told of a disposal must not run after all when it is reopened.
+                let told = log.inbox().claimed().filter(|queued| queued.wakes);
+                let told: Vec<_> = told.map(|queued| queued.message.id.clone()).collect();
+                let why = Removal::Cancelled(CancelCause::Disposed);
+                remove_claimed(log, why, |id| told.contains(id)).ok();
+            }
+            self.closing.cancel();
+        });
+    }
+
+    /// Lets the step under way finish, for a while, and starts no other.
+    pub(super) async fn drain(&self) {
+        self.draining.cancel();
+        if self.scope.runtime().timeout(self.limits.drain, self.idle()).await.is_none() {
+            let running = self.control.lock().turn.clone();
+            running.inspect(|turn| turn.signal(Halt::Leave));
+            // A disposal before the loop is gone would make a reply of what has streamed so far.
+            self.idle().await;
+        }
     }
 
     async fn close(self: Arc<Self>, reservation: Reservation) -> Result<(), Failure> {
@@ -177,59 +192,7 @@ impl Live {
         }
     }
 
-    /// Logs input, and returns its sequence number.
-    pub(super) fn add(&self, prompt: Prompt, queue: Queue, wakes: bool) -> Result<u64, Failure> {
-        if self.closing.is_cancelled() {
-            return Err(disposed());
-        }
-        let (message, values) = (Arc::new(prompt.message), Arc::new(prompt.values?));
-        let added = LogEvent::InboxAdded(InboxAdded { queue, wakes, message, values });
-        match self.session.append(added) {
-            Ok(record) => Ok(record.seq),
-            Err(_) if self.closing.is_cancelled() => Err(disposed()),
-            Err(refused) => Err(Failure::new(ErrorCode::InvalidRequest, refused)),
-        }
-    }
-
     pub(super) fn new_message_id(&self) -> MessageId {
         format!("p{:016x}", self.scope.runtime().random()).into()
-    }
-
-    /// Cancels the open turn and the waiting input or, given `only`, that message or the turn that
-    /// has claimed it.
-    pub(super) fn cancel(&self, cancel: Cancel, only: Option<&MessageId>) -> Result<(), Failure> {
-        let Cancel { cause, keep_inbox } = cancel;
-        let mut token = None;
-        let removed = self.session.transact(|log| {
-            let mut control = self.control.lock();
-            let hit = |turn: &&mut ActiveTurn| only.is_none_or(|id| turn.claimed.contains(id));
-            if let Some(turn) = control.turn.as_mut().filter(hit) {
-                turn.cause.get_or_insert(cause);
-                let chosen = |id: &&MessageId| !keep_inbox && only.is_none_or(|only| only == *id);
-                turn.discarded.extend(turn.claimed.iter().filter(chosen).cloned());
-                token = Some(turn.token.clone());
-            }
-            // What a dead process had claimed has no turn here that would discard it.
-            let unheld = |queued: &&Queued| !queued.claimed || control.turn.is_none();
-            let inbox = log.inbox();
-            let chosen: Vec<_> = match only {
-                _ if keep_inbox => Vec::new(),
-                Some(id) => inbox.get(id).into_iter().collect(),
-                None => inbox
-                    .claimed()
-                    .chain(inbox.waiting(Queue::NextStep))
-                    .chain(inbox.waiting(Queue::NextTurn))
-                    .collect(),
-            };
-            let ids = chosen.into_iter().filter(unheld).map(|queued| queued.message.id.clone());
-            let ids: Vec<_> = ids.collect();
-            if ids.is_empty() {
-                return Ok(());
-            }
-            let removed = InboxRemoved { ids, why: Removal::Cancelled(cause) };
-            log.append(LogEvent::InboxRemoved(removed)).map(drop)
-        });
-        token.inspect(CancelToken::cancel);
-        removed.map_err(|_| disposed())
     }
 }

@@ -1,21 +1,25 @@
 //! Agents: making them, giving them input, and following what they do.
 
 mod builder;
+mod commands;
 mod driver;
 mod events;
 mod handle;
 mod live;
+mod local;
 mod outcome;
 mod preset;
 mod prompt;
 mod registry;
 mod run;
+mod sending;
 mod setup;
 
 pub use builder::AgentBuilder;
 pub use events::{AgentCreated, AgentDisposed, AgentFailed, Status, StatusChanged};
-pub use handle::{Agent, Cancel, LocalAgent};
+pub use handle::{Agent, Cancel};
 pub(crate) use live::next_step_input;
+pub use local::{LocalAgent, Maintenance};
 pub use outcome::{Outcome, RunEvent};
 pub use preset::Preset;
 pub(crate) use prompt::read_value;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dsh_session::event::{DeltaKind, EndReason, Removal, StepNumber, ToolProgress};
+use dsh_session::event::{Ask, DeltaKind, EndReason, Removal, StepNumber, ToolProgress};
 use dsh_session::{
     ErrorCode, Failure, LogEvent, Message, MessageId, RequestId, ToolCall, ToolResult, Update,
     Usage,
@@ -10,7 +10,7 @@ use dsh_session::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// How a prompt's turn ended.
+/// How a prompt's turn ended, or that it waits.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
@@ -26,6 +26,8 @@ pub struct Outcome {
     pub steps: u32,
     /// The prompt, if a plugin refused it.
     pub refused: Option<Arc<Message>>,
+    /// If it is [`Waiting`](EndReason::Waiting), the approvals and questions that hold it up.
+    pub asks: Vec<Ask>,
 }
 
 impl Outcome {
@@ -66,6 +68,11 @@ pub enum RunEvent {
     },
     /// A call entered the pipeline.
     ToolCall(ToolCall),
+    /// A call needs an approval, or its tool has a question.
+    Asked {
+        /// What is asked.
+        ask: Ask,
+    },
     /// A running tool reported.
     ToolProgress(ToolProgress),
     /// A call has its result.
@@ -94,8 +101,21 @@ pub(super) struct Tracker {
 impl Tracker {
     pub(super) fn new(prompt: MessageId) -> Self {
         let (reason, usage) = (EndReason::Completed, Usage::default());
-        let outcome = Outcome { prompt, reason, reply: None, usage, steps: 0, refused: None };
+        let outcome = Outcome {
+            prompt,
+            reason,
+            reply: None,
+            usage,
+            steps: 0,
+            refused: None,
+            asks: Vec::new(),
+        };
         Self { outcome, message: None, claimed: false, queued: None }
+    }
+
+    /// For a follower that begins at the start of the prompt's turn.
+    pub(super) fn in_turn_of(prompt: MessageId, message: Option<Arc<Message>>) -> Self {
+        Self { message, claimed: true, ..Self::new(prompt) }
     }
 
     pub(super) fn prompt(&self) -> &MessageId {
@@ -134,7 +154,7 @@ impl Tracker {
             LogEvent::InboxClaimed(claim) => self.claimed = claim.ids.contains(id),
             LogEvent::InboxRemoved(removed) if removed.ids.contains(id) => {
                 let reason = match removed.why {
-                    Removal::Cancelled(cause) => EndReason::Cancelled { cause },
+                    Removal::Cancelled(cause) => cause.into(),
                     _ => EndReason::Completed,
                 };
                 return Some(RunEvent::Finished(self.outcome(reason)));
@@ -172,7 +192,7 @@ impl Tracker {
 
     fn describe(&mut self, event: &LogEvent) -> Option<RunEvent> {
         match event {
-            LogEvent::StepStart(step) => Some(RunEvent::Step(*step)),
+            LogEvent::StepStart(step) => Some(RunEvent::Step(step.number())),
             LogEvent::RequestError(failed) if matches!(failed.request, RequestId::Step(_)) => {
                 Some(RunEvent::Retracted { failure: failed.failure.clone() })
             }
@@ -182,7 +202,8 @@ impl Tracker {
                 let reasoning = said(reply.message.reasoning());
                 reasoning.map(|text| RunEvent::Reasoning { text }).or_else(|| self.queued.take())
             }
-            LogEvent::ToolCall(call) => Some(RunEvent::ToolCall(call.clone())),
+            LogEvent::ToolCall(dispatch) => Some(RunEvent::ToolCall(dispatch.call.clone())),
+            LogEvent::Ask(ask) => Some(RunEvent::Asked { ask: Ask::clone(ask) }),
             LogEvent::ToolProgress(progress) => Some(RunEvent::ToolProgress(progress.clone())),
             LogEvent::ToolResult(returned) => Some(RunEvent::ToolResult {
                 result: returned.message.tool_result()?.clone(),

@@ -3,8 +3,9 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 
 use cordis::{Context, Fiber, FiberState, Inject, Registered, Registry, Result};
-use dsh_session::{Failure, SessionId, Sessions};
+use dsh_session::{Failure, SessionHeader, SessionId, Sessions};
 use event_listener::Event;
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 use super::handle::Handle;
@@ -114,7 +115,7 @@ impl Agents {
     }
 
     pub(crate) async fn builder_of(&self, id: &str) -> Result<AgentBuilder, SetupError> {
-        let header = self.services().sessions.header(self.context(), &id.parse()?).await?;
+        let header = self.services().sessions.info(self.context(), &id.parse()?).await?.header;
         let preset = header.preset.clone().ok_or_else(|| SetupError::Mismatch {
             id: header.id.clone(),
             why: "it has no preset; make its agent as before, ending in `.open(id)`".into(),
@@ -149,17 +150,25 @@ impl Agents {
         self.0.table.lock().values().flatten().cloned().collect()
     }
 
-    /// Starts to dispose every agent. The future gives the first failure to store a session.
-    pub(crate) fn dispose_all(&self) -> impl Future<Output = Result<(), Failure>> + use<> {
-        let lives = self.entries().into_iter().filter_map(|entry| entry.live.upgrade());
-        let disposals: Vec<_> = lives.map(|live| live.dispose()).collect();
-        async {
-            let mut outcome = Ok(());
-            for disposal in disposals {
-                outcome = outcome.and(disposal.await);
-            }
-            outcome
-        }
+    /// Starts to dispose the agents whose headers pass `chosen`. The future gives the first failure to
+    /// store a session.
+    pub(crate) fn dispose_all<F: Fn(&SessionHeader) -> bool>(
+        &self,
+        chosen: F,
+    ) -> impl Future<Output = Result<(), Failure>> + use<F> {
+        dispose(self.lives().filter(|live| chosen(live.session.header())).collect())
+    }
+
+    /// Lets every agent finish its step, leaves their turns open, and disposes them.
+    pub(crate) async fn drain(&self) -> Result<(), Failure> {
+        let lives: Vec<_> = self.lives().collect();
+        // All are told before any is waited for, since one may wait for another.
+        join_all(lives.iter().map(|live| live.drain())).await;
+        dispose(lives.into_iter().chain(self.lives()).collect()).await
+    }
+
+    fn lives(&self) -> impl Iterator<Item = Arc<Live>> {
+        self.entries().into_iter().filter_map(|entry| entry.live.upgrade())
     }
 
     /// Reserves `id`, or returns the agent that has it. It waits out a creation or a disposal.
@@ -198,6 +207,17 @@ impl Agents {
 
     pub(super) fn presets(&self) -> &Registry<Mounted> {
         &self.0.presets
+    }
+}
+
+fn dispose(lives: Vec<Arc<Live>>) -> impl Future<Output = Result<(), Failure>> {
+    let disposals: Vec<_> = lives.iter().map(|live| live.dispose()).collect();
+    async {
+        let mut outcome = Ok(());
+        for disposal in disposals {
+            outcome = outcome.and(disposal.await);
+        }
+        outcome
     }
 }
 

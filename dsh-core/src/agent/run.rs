@@ -4,11 +4,15 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 
 use cordis::BoxFuture;
-use dsh_session::event::{CancelCause, EndReason, Queue};
-use dsh_session::{ErrorCode, Failure, Follower, LogEvent, MessageId, Update};
+use dsh_session::event::{CancelCause, EndReason};
+use dsh_session::{ErrorCode, Failure, Log, MessageId, Transaction, Update};
+use futures_channel::oneshot;
 use futures_util::{Stream, StreamExt};
+use parking_lot::Mutex;
 
+use super::live::disposed;
 use super::outcome::Tracker;
+use super::sending::{Command, Following, current_turn};
 use super::{Agent, Cancel, Outcome, Prompt, PromptValue, RunEvent};
 
 /// One prompt's own handle: await it for the [`Outcome`], stream it for [`RunEvent`]s, or cancel it.
@@ -21,7 +25,7 @@ use super::{Agent, Cancel, Outcome, Prompt, PromptValue, RunEvent};
 /// A run that is read slowly, or not at all, holds nothing up and misses nothing.
 ///
 /// Awaiting it gives an error if the turn failed. Any other end, such as a cancel or a limit, is an
-/// outcome with that [reason](Outcome::reason).
+/// outcome with that [reason](Outcome::reason). So is a turn that parks, once any process can open it.
 ///
 /// ```
 /// # use dsh_core::{prelude::*, testing::{ScriptedModel, say}};
@@ -46,42 +50,34 @@ pub struct Run {
     id_known: AtomicBool,
 }
 
+/// Futures are in a mutex only so that a run is `Sync`.
+type Pending<T> = Mutex<BoxFuture<'static, Result<T, Failure>>>;
+
 enum Stage {
-    Unsent(Prompt),
-    /// With the sequence number of the prompt's `inbox/added`.
-    Following(Follower, u64),
-    /// The turn has ended, and the log is being made durable.
-    Storing(Outcome, parking_lot::Mutex<BoxFuture<'static, Result<(), Failure>>>),
+    Unsent(Command),
+    /// The session is parked, and is taking its writer back.
+    Sending(Pending<Following>),
+    Following(Following),
+    /// The turn has ended or parked, and the log is being made durable.
+    Storing(Outcome, Pending<()>),
     /// With whether the stream has yielded it.
     Finished(Outcome, bool),
 }
 
 impl Run {
-    pub(super) fn new(agent: Agent, mut prompt: Prompt) -> Self {
-        prompt.message.id = agent.0.live.new_message_id();
-        Self {
-            agent,
-            tracker: Tracker::new(prompt.message.id.clone()),
-            stage: Stage::Unsent(prompt),
-            id_known: false.into(),
-        }
+    pub(super) fn new(agent: Agent, id: MessageId, command: Command) -> Self {
+        let (tracker, stage) = (Tracker::new(id), Stage::Unsent(command));
+        Self { agent, tracker, stage, id_known: false.into() }
     }
 
-    pub(super) fn attach(agent: Agent, id: MessageId) -> Self {
-        let session = &agent.0.live.session;
-        let added = session.log().records().rev().find_map(|record| match &record.event {
-            LogEvent::InboxAdded(added) if added.message.id == id => Some(record.seq),
-            _ => None,
-        });
-        let unknown = format!("the session `{}` has no prompt `{id}`", session.id());
-        let tracker = Tracker::new(id);
-        let stage = match added {
-            Some(seq) => Stage::Following(session.follow(seq), seq),
-            None => failed(&tracker, Failure::new(ErrorCode::InvalidRequest, unknown)),
-        };
-        // After a restart nothing is running that would give a waiting prompt its outcome.
-        agent.wake();
-        Self { agent, tracker, stage, id_known: true.into() }
+    pub(super) fn of_turn(agent: Agent, command: Command) -> Self {
+        let turn = current_turn(&agent.0.live.session.log());
+        Self::new(agent, turn.map(|(_, it)| it.prompt().clone()).unwrap_or_default(), command)
+    }
+
+    pub(super) fn sent(mut self) -> Self {
+        self.send();
+        self
     }
 
     /// The prompt's id, for [`Agent::attach`].
@@ -93,7 +89,7 @@ impl Run {
     /// Adds a [`PromptValue`] to the prompt. Once that is sent it is too late, and the run is
     /// cancelled and fails rather than go on without the value.
     pub fn with<T: PromptValue>(mut self, value: T) -> Self {
-        if let Stage::Unsent(prompt) = &mut self.stage {
+        if let Stage::Unsent(Command::Prompt(prompt)) = &mut self.stage {
             *prompt = std::mem::replace(prompt, Prompt::new("")).with(value);
         } else {
             self.cancel();
@@ -103,14 +99,14 @@ impl Run {
         self
     }
 
-    /// Sends the prompt now, and returns the run once the prompt is durable.
+    /// Sends the prompt or the answer now, and returns the run once that is durable.
     ///
     /// # Errors
-    /// Those of [`Agent::follow_up`].
+    /// Those of [`Agent::follow_up`] or [`Agent::answer`].
     pub async fn start(mut self) -> Result<Self, Failure> {
-        self.send(true);
+        std::future::poll_fn(|cx| self.poll_sent(cx)).await;
         match &self.stage {
-            Stage::Following(_, seq) => self.agent.0.live.session.flush_to(seq + 1).await?,
+            Stage::Following(it) => self.agent.0.live.session.flush_to(it.sent).await?,
             Stage::Finished(Outcome { reason: EndReason::Error { failure }, .. }, _) => {
                 return Err(failure.clone());
             }
@@ -119,12 +115,38 @@ impl Run {
         Ok(self)
     }
 
-    /// Withdraws the prompt if it is waiting, or cancels its turn. Other prompts are not affected.
-    /// Await the run to learn how it ended.
+    /// Withdraws the prompt if it is waiting, or cancels its turn, parked or not. Other prompts are not
+    /// affected. Await the run to learn how it ended.
     pub fn cancel(&mut self) {
-        self.send(false);
-        // This fails only once the agent is disposed, which has ended the run.
-        self.agent.0.live.cancel(Cancel::by(CancelCause::User), Some(self.tracker.prompt())).ok();
+        let (agent, id) = (self.agent.clone(), self.tracker.prompt().clone());
+        let (session, by_user) = (agent.0.live.session.clone(), Cancel::by(CancelCause::User));
+        match (self.take_stage(), session.try_hold()) {
+            (Stage::Unsent(Command::Prompt(prompt)), _) => {
+                self.stage = Stage::Unsent(Command::Withdrawn(prompt));
+                self.send();
+            }
+            (stage @ Stage::Following(_), Some(hold)) => {
+                self.stage = stage;
+                // This fails only once the agent is disposed, which has ended the run.
+                agent.cancel_input(&hold, by_user, Some(&id)).ok();
+            }
+            (Stage::Finished(outcome, yielded), _) if outcome.reason != EndReason::Waiting => {
+                self.stage = Stage::Finished(outcome, yielded);
+            }
+            (stage, _) => {
+                let cancelled = async move {
+                    if let Stage::Sending(sending) = stage {
+                        sending.into_inner().await?;
+                    }
+                    let hold = session.hold().await?;
+                    let quiet = session.read(Log::len);
+                    agent.cancel_input(&hold, by_user, Some(&id))?;
+                    agent.carry_out(&hold, &id, Command::Attach).map(|it| Following { quiet, ..it })
+                };
+                self.tracker = Tracker::new(self.tracker.prompt().clone());
+                self.stage = Stage::Sending(self.in_background(cancelled));
+            }
+        }
     }
 
     /// The next event, or `None` after [`RunEvent::Finished`]. Dropping the future loses nothing.
@@ -132,62 +154,119 @@ impl Run {
         StreamExt::next(self).await
     }
 
-    fn send(&mut self, wakes: bool) {
-        let Stage::Unsent(prompt) = &mut self.stage else { return };
-        let (live, prompt) = (&self.agent.0.live, std::mem::replace(prompt, Prompt::new("")));
-        self.stage = match live.add(prompt, Queue::NextTurn, wakes) {
-            Ok(seq) => Stage::Following(live.session.follow(seq), seq),
-            Err(failure) => return self.stage = failed(&self.tracker, failure),
+    fn take_stage(&mut self) -> Stage {
+        std::mem::replace(&mut self.stage, Stage::Unsent(Command::Attach))
+    }
+
+    /// Has `work` go on whether or not the run is polled.
+    fn in_background(
+        &self,
+        work: impl Future<Output = Result<Following, Failure>> + Send + 'static,
+    ) -> Pending<Following> {
+        let (sender, receiver) = oneshot::channel();
+        let task = async move { drop(sender.send(work.await)) };
+        self.agent.0.live.scope.spawn(task).label("take up a parked session");
+        Mutex::new(Box::pin(async { receiver.await.unwrap_or_else(|_| Err(disposed())) }))
+    }
+
+    fn send(&mut self) {
+        let command = match self.take_stage() {
+            Stage::Unsent(command) => command,
+            other => return self.stage = other,
         };
-        // A turn that starts now stores the prompt before its first request. One that must wait
-        // is stored meanwhile.
-        if wakes && !self.agent.wake() {
-            let session = live.session.clone();
-            live.scope.spawn(async move { session.flush().await }).label("store a prompt");
+        let (agent, id) = (self.agent.clone(), self.tracker.prompt().clone());
+        match agent.0.live.session.try_hold() {
+            Some(hold) => self.follow(agent.carry_out(&hold, &id, command)),
+            None => {
+                let sending = async move {
+                    let hold = agent.0.live.session.hold().await?;
+                    agent.carry_out(&hold, &id, command)
+                };
+                self.stage = Stage::Sending(self.in_background(sending));
+            }
         }
+    }
+
+    fn follow(&mut self, sent: Result<Following, Failure>) {
+        self.stage = match sent {
+            Ok(mut following) => {
+                if let Some(tracker) = following.tracker.take() {
+                    self.tracker = tracker;
+                }
+                Stage::Following(following)
+            }
+            Err(failure) => self.store(self.tracker.outcome(EndReason::Error { failure }), 0),
+        };
+    }
+
+    /// The outcome is reported once `len` records are durable, and a parked session has no writer.
+    fn store(&self, outcome: Outcome, len: u64) -> Stage {
+        let session = self.agent.0.live.session.clone();
+        let store = async move { Ok(session.flush_to(len).await.and(session.release().await)?) };
+        Stage::Storing(outcome, Mutex::new(Box::pin(store)))
+    }
+
+    fn poll_sent(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if let Stage::Unsent(_) = self.stage {
+            self.send();
+        }
+        if let Stage::Sending(sending) = &mut self.stage {
+            let sent = ready!(sending.get_mut().as_mut().poll(cx));
+            self.follow(sent);
+        }
+        if let Stage::Storing(outcome, store) = &mut self.stage {
+            let stored = ready!(store.get_mut().as_mut().poll(cx));
+            let mut outcome = outcome.clone();
+            if let Err(failure) = stored {
+                outcome.reason = EndReason::Error { failure };
+            }
+            self.stage = Stage::Finished(outcome, false);
+        }
+        Poll::Ready(())
     }
 
     /// The next event, or `None` once the outcome is settled.
     fn poll_event(&mut self, cx: &mut Context<'_>, verbose: bool) -> Poll<Option<RunEvent>> {
         loop {
-            match &mut self.stage {
-                Stage::Unsent(_) => self.send(true),
-                Stage::Following(follower, seq) => {
-                    if let Some(event) = self.tracker.queued.take() {
-                        return Poll::Ready(Some(event));
-                    }
-                    if !verbose {
-                        follower.skip_deltas();
-                    }
-                    let Some(update) = ready!(follower.poll_next_unpin(cx)) else {
-                        self.stage =
-                            Stage::Finished(self.tracker.outcome(EndReason::Waiting), false);
-                        continue;
-                    };
-                    let len =
-                        if let Update::Record(record) = &update { record.seq } else { *seq } + 1;
-                    match self.tracker.advance(update, verbose) {
-                        Some(RunEvent::Finished(outcome)) => {
-                            let session = self.agent.0.live.session.clone();
-                            let store = Box::pin(async move { Ok(session.flush_to(len).await?) });
-                            self.stage = Stage::Storing(outcome, parking_lot::Mutex::new(store));
-                        }
-                        Some(event) => return Poll::Ready(Some(event)),
-                        None => {}
-                    }
-                }
-                Stage::Storing(outcome, store) => {
-                    let stored = ready!(store.get_mut().as_mut().poll(cx));
-                    let mut outcome = outcome.clone();
-                    if let Err(failure) = stored {
-                        outcome.reason = EndReason::Error { failure };
-                    }
-                    self.stage = Stage::Finished(outcome, false);
-                }
-                Stage::Finished(..) => return Poll::Ready(None),
+            ready!(self.poll_sent(cx));
+            let Stage::Following(Following { follower, seen, quiet, .. }) = &mut self.stage else {
+                return Poll::Ready(None);
+            };
+            if let Some(event) = self.tracker.queued.take() {
+                return Poll::Ready(Some(event));
             }
+            if !verbose {
+                follower.skip_deltas();
+            }
+            let (shown, session) = (verbose && *seen >= *quiet, &self.agent.0.live.session);
+            let outcome = match follower.poll_next_unpin(cx) {
+                Poll::Ready(Some(Update::Delta(..))) if !shown => continue,
+                Poll::Ready(Some(update)) => {
+                    *seen += u64::from(matches!(update, Update::Record(_)));
+                    match self.tracker.advance(update, shown) {
+                        Some(RunEvent::Finished(outcome)) => outcome,
+                        Some(event) => return Poll::Ready(Some(event)),
+                        None => continue,
+                    }
+                }
+                Poll::Pending if !session.transact(|log| is_left(log) && log.len() == *seen) => {
+                    return Poll::Pending;
+                }
+                // The turn is parked, or the agent has closed.
+                Poll::Pending | Poll::Ready(None) => Outcome {
+                    asks: session.read(|log| log.asks().cloned().collect()),
+                    ..self.tracker.outcome(EndReason::Waiting)
+                },
+            };
+            let len = *seen;
+            self.stage = self.store(outcome, len);
         }
     }
+}
+
+/// Whether nothing more will happen in this process until someone acts.
+fn is_left(log: &Transaction<'_>) -> bool {
+    log.is_parked() || !log.is_writer()
 }
 
 fn failed(tracker: &Tracker, failure: Failure) -> Stage {
@@ -229,7 +308,7 @@ impl Future for Run {
 impl Drop for Run {
     fn drop(&mut self) {
         if *self.id_known.get_mut() {
-            self.send(true);
+            self.send();
         }
     }
 }

@@ -22,11 +22,15 @@ pub struct Limits {
     pub parallel_calls: usize,
     /// How long a cancelled tool may go on before it is dropped. The default is 5 seconds.
     pub grace: Duration,
+    /// How long a [shutdown](crate::Harness::shutdown) waits for the step under way. The default is
+    /// 10 seconds.
+    pub drain: Duration,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { steps: 2000, continuations: 8, parallel_calls: 10, grace: Duration::from_secs(5) }
+        let (grace, drain) = (Duration::from_secs(5), Duration::from_secs(10));
+        Self { steps: 2000, continuations: 8, parallel_calls: 10, grace, drain }
     }
 }
 

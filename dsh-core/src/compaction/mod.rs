@@ -152,15 +152,14 @@ impl Compaction {
         Self { context_window: Some(tokens), ..self }
     }
 
-    /// Compacts an idle agent's history now, all but its newest exchange. The plugin need not be
-    /// mounted. Returns whether anything was replaced.
+    /// Compacts an idle agent's history now, all but its newest exchange. Turns wait until it is
+    /// done, and the plugin need not be mounted. Returns whether anything was replaced.
     ///
     /// # Errors
     /// If a turn is open, a strategy fails or the store does. A failed strategy changes nothing.
     pub async fn compact(&self, agent: &LocalAgent) -> Result<bool, Failure> {
-        if agent.session().read(dsh_session::Log::in_turn) {
-            return Err(busy());
-        }
+        let _turns_wait = agent.maintain()?;
+        let _hold = agent.session().hold().await?;
         let (changed, outcome) = self.run(agent, Trigger::Manual, 0, &|| false).await;
         agent.session().flush().await?;
         outcome.map(|()| changed)
@@ -212,10 +211,6 @@ impl Compaction {
     }
 }
 
-fn busy() -> Failure {
-    Failure::new(ErrorCode::InvalidRequest, "a turn is open; compact when the agent is idle")
-}
-
 fn append(agent: &LocalAgent, event: &impl CustomEvent) -> Result<(), Failure> {
     agent
         .session()
@@ -242,9 +237,6 @@ async fn apply(strategy: &dyn Strategy, job: &Job) -> Result<bool, Failure> {
     job.agent.session().transact(|log| {
         if !log.history().continues(&job.history) {
             return Err(refused("the history was replaced meanwhile"));
-        }
-        if job.trigger == Trigger::Manual && log.in_turn() {
-            return Err(busy());
         }
         log.append(LogEvent::HistoryEdit(HistoryEdit {
             by: strategy.name().into(),

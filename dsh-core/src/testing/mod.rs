@@ -25,9 +25,15 @@
 //! ```
 
 #[cfg(feature = "testing")]
+mod crashes;
+#[cfg(feature = "testing")]
+mod recorded;
+#[cfg(feature = "testing")]
 mod replay;
 mod scripted;
 
+#[cfg(feature = "testing")]
+pub use crashes::{Scenario, check_crashes};
 use dsh_session::Log;
 #[cfg(feature = "testing")]
 pub use replay::{Replay, Rerecord, assert_replays};

@@ -8,30 +8,45 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use cordis::{BoxFuture, Error, Lease, Registered};
-use dsh_session::event::ToolReturned;
+use dsh_session::event::{ToolDispatch, ToolOutcome, ToolReturned};
 use dsh_session::{ErrorCode, Failure, LogEvent, OpenCall, ToolSchema};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use serde_json::Value;
 
+use super::pipeline::Stopped;
 use super::signature::invalid_arguments;
 use super::{Call, PostExecute, Tool, ToolOutput, pipeline};
 use crate::turn::TurnState;
 
-/// Runs the open calls of the log. With nothing `offered`, it only settles what a dead process left:
-/// logged outcomes are committed, and no tool runs.
+/// How often a tool is entered again with nothing to show for it. It may be what kills the process.
+const MAX_IDLE_STARTS: u32 = 3;
+
+/// Which of the open calls may run. Logged outcomes are committed in any case.
+#[derive(Clone, Copy)]
+pub(crate) enum Mode<'a> {
+    /// Those of these tools.
+    Run(&'a [Arc<ToolSchema>]),
+    /// Those that an earlier run of the loop dispatched.
+    Settle,
+    /// None.
+    Close,
+}
+
+/// Runs the open calls of the log, and returns their results. `None` if one waits for an answer; those
+/// that had started have then finished.
 pub(crate) async fn run(
     turn: &Arc<TurnState>,
-    offered: Option<&[Arc<ToolSchema>]>,
-) -> Result<Vec<ToolReturned>, Failure> {
+    mode: Mode<'_>,
+) -> Result<Option<Vec<ToolReturned>>, Failure> {
     let open: Vec<_> = turn.agent.session().read(|log| log.open_calls().cloned().collect());
     if open.is_empty() {
-        return Ok(Vec::new());
+        return Ok(Some(Vec::new()));
     }
     let _busy = Busy::mark(&turn.in_tools);
     let mut batch = Batch {
         turn,
-        offered,
+        mode,
         results: Vec::with_capacity(open.len()),
         waiting: open.into_iter().map(Waiting::new).collect(),
         started: VecDeque::new(),
@@ -39,6 +54,7 @@ pub(crate) async fn run(
         admitting: false,
         committing: false,
         running: 0,
+        parked: false,
         failure: None,
     };
     loop {
@@ -47,10 +63,14 @@ pub(crate) async fn run(
         match batch.tasks.next().await {
             Some(progress) => batch.handle(progress)?,
             None if batch.waiting.is_empty() && batch.started.is_empty() => break,
+            None if batch.parked => break,
             None => {}
         }
     }
-    batch.failure.map_or(Ok(batch.results), Err)
+    if batch.parked {
+        Box::pin(batch.keep_finished()).await?;
+    }
+    batch.failure.map_or(Ok((!batch.parked).then_some(batch.results)), Err)
 }
 
 struct Busy<'a>(&'a AtomicBool);
@@ -92,21 +112,26 @@ struct Started {
     output: Option<ToolOutput>,
     /// Its body ran, and what came of it is not in the log yet.
     unsaved: bool,
+    /// The log has `output`, as it is.
+    logged: bool,
+    /// `output` has been through `tools/post-execute`.
+    reviewed: bool,
+    /// What the model is told if the call, which may have run before, is not entered again.
+    if_refused: Option<ToolOutput>,
 }
 
 enum Progress {
     Admitted(Registered<Tool>, Lease),
-    Refused(ToolOutput),
-    StoreFailed(Failure),
-    /// With the call's position in the batch.
-    Ran(usize, ToolOutput),
+    Stopped(Stopped),
+    /// With the call's position in the batch, and no output if it waits for an answer.
+    Ran(usize, Option<ToolOutput>),
     Reviewed(ToolOutput),
     Flushed,
 }
 
 struct Batch<'a> {
     turn: &'a Arc<TurnState>,
-    offered: Option<&'a [Arc<ToolSchema>]>,
+    mode: Mode<'a>,
     waiting: VecDeque<Waiting>,
     started: VecDeque<Started>,
     results: Vec<ToolReturned>,
@@ -116,14 +141,19 @@ struct Batch<'a> {
     /// The first of `started` is in `tools/post-execute`.
     committing: bool,
     running: usize,
-    /// Once set, no further call runs.
+    /// Once either is set, no further call starts.
+    parked: bool,
     failure: Option<Failure>,
 }
 
 impl Batch<'_> {
     fn admit_next(&mut self) -> Result<(), Failure> {
         let full = self.running >= self.turn.agent.limits().parallel_calls.max(1);
-        if self.admitting || full || self.started.back().is_some_and(|last| last.exclusive) {
+        if self.admitting
+            || self.parked
+            || full
+            || self.started.back().is_some_and(|last| last.exclusive)
+        {
             return Ok(());
         }
         // A call is classified just before it starts, since the tools may have changed.
@@ -137,34 +167,53 @@ impl Batch<'_> {
         else {
             return Ok(());
         };
-        let settled = self.settled_output(&open);
-        let read_only = tool.as_ref().is_some_and(|tool| tool.read_only);
-        let max_output = tool.as_ref().map_or(usize::MAX, |tool| tool.max_output);
-        let call =
-            Call::new(self.turn, open.call, arguments.clone().unwrap_or_default(), read_only);
-        if settled.is_none() {
-            call.agent().session().append(LogEvent::ToolCall(call.raw().clone()))?;
+        let repeatable = tool.as_ref().is_some_and(|tool| tool.repeatable);
+        let (again, runs) = (open.may_have_run(), self.may_run(&open, repeatable));
+        let abandoned = (again || !runs).then(|| ToolOutput::from_outcome(open.abandoned()));
+        if runs && !open.dispatched {
+            let dispatch = ToolDispatch { call: open.call.clone(), repeatable };
+            self.turn.agent.session().append(LogEvent::ToolCall(dispatch))?;
         }
-        let leased = tool.and_then(|tool| Some((tool.lease()?, tool)));
-        let output = match (settled, leased, arguments) {
-            (Some(output), ..) => Some(output),
-            _ if self.turn.token.is_cancelled() => Some(pipeline::not_dispatched()),
-            (_, None, _) => Some(self.unknown_tool(call.name())),
-            (.., Err(invalid)) => Some(invalid.into()),
-            (_, Some((lease, tool)), Ok(_)) => {
-                self.admitting = true;
-                self.tasks.push(Box::pin(admit(call.clone(), tool, lease)));
-                None
-            }
+        let mut started = Started {
+            exclusive,
+            max_output: tool.as_ref().filter(|_| runs).map_or(usize::MAX, |tool| tool.max_output),
+            output: None,
+            unsaved: false,
+            logged: open.outcome.is_some(),
+            reviewed: open.outcome.as_ref().is_some_and(|outcome| outcome.reviewed),
+            if_refused: abandoned,
+            call: Call::new(
+                self.turn,
+                open,
+                arguments.clone().unwrap_or_default(),
+                tool.as_deref(),
+            ),
         };
-        self.started.push_back(Started { call, exclusive, max_output, output, unsaved: false });
+        let leased = tool.and_then(|tool| Some((tool.lease()?, tool)));
+        match (leased, arguments) {
+            _ if !runs || self.turn.token.is_cancelled() => {
+                started.refuse(pipeline::not_dispatched())
+            }
+            (None, _) => started.refuse(self.unknown_tool(started.call.name())),
+            (_, Err(invalid)) => started.refuse(invalid.into()),
+            (Some((lease, tool)), Ok(_)) => {
+                self.admitting = true;
+                self.tasks.push(Box::pin(admit(started.call.clone(), again, tool, lease)));
+            }
+        }
+        self.started.push_back(started);
         Ok(())
     }
 
     fn find_tool(&self, name: &str) -> Option<Registered<Tool>> {
-        self.offered?.iter().find(|offered| offered.name == name)?;
+        let offered = match self.mode {
+            Mode::Run(offered) => offered.iter().any(|tool| tool.name == name),
+            // Only a call that was repeatable or has asked can run here, and so its tool was offered.
+            Mode::Settle => true,
+            Mode::Close => false,
+        };
         let agent = &self.turn.agent;
-        agent.services().tools.registry.get(agent.context(), name)
+        offered.then(|| agent.services().tools.find(agent.context(), name))?
     }
 
     /// Whether the next call may overlap others. Any doubt means that it may not.
@@ -175,15 +224,20 @@ impl Batch<'_> {
             .is_some_and(|(test, arguments)| Error::catch(|| Ok(test(arguments))).unwrap_or(false))
     }
 
-    /// The output of a call that must not be dispatched: it was before, or nothing may be any more.
-    fn settled_output(&self, open: &OpenCall) -> Option<ToolOutput> {
-        (open.dispatched || self.offered.is_none() || self.failure.is_some()).then(|| {
-            ToolOutput::from_outcome(open.outcome.clone().unwrap_or_else(|| open.abandoned()))
-        })
+    /// Both the build that dispatched a call and this one must have said that repeating it is safe.
+    fn may_run(&self, open: &OpenCall, repeatable: bool) -> bool {
+        let wanted = match self.mode {
+            Mode::Run(_) => true,
+            Mode::Settle => open.dispatched,
+            Mode::Close => false,
+        };
+        let safe = open.repeatable && repeatable && open.idle_starts < MAX_IDLE_STARTS;
+        wanted && self.failure.is_none() && open.outcome.is_none() && (safe || !open.may_have_run())
     }
 
     fn unknown_tool(&self, name: &str) -> ToolOutput {
-        let names = self.offered.unwrap_or_default().iter().map(|tool| tool.name.as_str());
+        let offered = if let Mode::Run(offered) = self.mode { offered } else { &[] };
+        let names = offered.iter().map(|tool| tool.name.as_str());
         let names: Vec<_> = names.filter(|offered| *offered != name).collect();
         let name: String = name.chars().take(100).collect();
         let message = format!("There is no tool {name:?}. The tools are: {names:?}.");
@@ -196,13 +250,13 @@ impl Batch<'_> {
             && let Some(output) = first.output.take()
         {
             let kept = first.unsaved.then(|| output.clone());
-            let mut review = Box::pin(pipeline::post_execute(first.call.clone(), output));
+            let mut review = Box::pin(first.review(output));
             match (&mut review).now_or_never() {
                 Some(output) => self.commit(output)?,
                 None => {
                     self.committing = true;
                     self.tasks.push(Box::pin(review.map(Progress::Reviewed)));
-                    kept.into_iter().for_each(|output| self.save_outcome(0, output));
+                    kept.into_iter().for_each(|mut output| self.save_outcome(0, &mut output));
                 }
             }
             self.admit_next()?;
@@ -212,7 +266,7 @@ impl Batch<'_> {
 
     fn commit(&mut self, mut output: ToolOutput) -> Result<(), Failure> {
         if let Some(Started { call, max_output, unsaved, .. }) = self.started.pop_front() {
-            output.bound(max_output);
+            output.spill(call.agent().session(), call.id(), max_output);
             // The calls after it may take long, and a crash meanwhile must not lose its effect.
             let last = self.started.is_empty() && self.waiting.is_empty();
             if unsaved && !last && !call.is_read_only() {
@@ -224,21 +278,43 @@ impl Batch<'_> {
     }
 
     /// Makes a body's output durable while its result has to wait, so that a crash can't lose it.
-    fn save_outcome(&mut self, index: usize, mut output: ToolOutput) {
+    fn save_outcome(&mut self, index: usize, output: &mut ToolOutput) {
         let (started, session) = (&mut self.started[index], self.turn.agent.session());
+        let id = started.call.id().clone();
         started.unsaved = false;
-        if started.call.agent().context().has_listeners::<PostExecute>() {
+        let saved = if !started.has_reviewers() {
+            output.spill(session, &id, std::mem::replace(&mut started.max_output, usize::MAX));
+            output.clone()
+        } else if started.call.is_read_only() {
+            return;
+        } else {
             // Such a listener may be there to redact, so nothing that it hasn't seen is stored.
             let ended = if output.error.is_some() { "failed" } else { "succeeded" };
             let text = format!(
                 "The tool ran and {ended}, but its output was lost when the turn was interrupted."
             );
-            output = ToolOutput { error: output.error, ..ToolOutput::new(text) };
-        }
-        output.bound(started.max_output);
+            ToolOutput { error: output.error.clone(), ..ToolOutput::new(text) }
+        };
         // If either fails, so will the result or the next flush, which report it.
-        session.append(LogEvent::ToolOutcome(output.into_outcome(started.call.id().clone()))).ok();
+        let logged = session.append(LogEvent::ToolOutcome(saved.into_outcome(id).into()));
+        started.logged = logged.is_ok() && !started.has_reviewers();
         self.flush_soon();
+    }
+
+    /// Logs the output of the calls that finished behind one that parks, with the policies' changes.
+    async fn keep_finished(&mut self) -> Result<(), Failure> {
+        for mut started in std::mem::take(&mut self.started) {
+            let Some(output) = started.output.take().filter(|_| !started.logged) else { continue };
+            let (session, id) = (self.turn.agent.session(), started.call.id());
+            let mut output = started.review(output).await;
+            output.spill(session, id, started.max_output);
+            let log = |output: ToolOutput| {
+                let outcome = ToolOutcome { reviewed: true, ..output.into_outcome(id.clone()) };
+                session.append(LogEvent::ToolOutcome(outcome.into()))
+            };
+            log(output).or_else(|refused| log(pipeline::invalid_output(&refused)))?;
+        }
+        Ok(())
     }
 
     /// The flush starts when it is first polled, so one write also serves the next call's dispatch.
@@ -256,18 +332,20 @@ impl Batch<'_> {
                 self.tasks.push(Box::pin(body.map(move |output| Progress::Ran(position, output))));
                 (self.admitting, self.running) = (false, self.running + 1);
             }
-            Progress::Refused(output) => self.refuse(output),
-            Progress::StoreFailed(failure) => {
+            Progress::Stopped(Stopped::Refused(output)) => self.refuse(output),
+            Progress::Stopped(Stopped::Parked) => (self.admitting, self.parked) = (false, true),
+            Progress::Stopped(Stopped::StoreFailed(failure)) => {
                 let message = "The call did not run, because the session could not be stored.";
                 self.refuse(ToolOutput::error(ErrorCode::ToolNotStarted, message));
                 self.failure = Some(failure);
             }
-            Progress::Ran(position, output) => {
+            Progress::Ran(_, None) => (self.running, self.parked) = (self.running - 1, true),
+            Progress::Ran(position, Some(mut output)) => {
                 let index = position - self.results.len();
                 self.running -= 1;
                 self.started[index].unsaved = true;
                 if index > 0 {
-                    self.save_outcome(index, output.clone());
+                    self.save_outcome(index, &mut output);
                 }
                 self.started[index].output = Some(output);
             }
@@ -283,24 +361,30 @@ impl Batch<'_> {
     fn refuse(&mut self, output: ToolOutput) {
         self.admitting = false;
         if let Some(last) = self.started.back_mut() {
-            last.output = Some(output);
+            last.refuse(output);
         }
     }
 }
 
-/// Gets a call past the policies and, unless it is read-only, makes its dispatch durable.
-async fn admit(call: Call, tool: Registered<Tool>, lease: Lease) -> Progress {
-    let checks = async {
-        pipeline::authorise(&call).await.map_err(Progress::Refused)?;
-        if !tool.read_only {
-            let flushed = call.agent().session().flush().await;
-            flushed.map_err(|error| Progress::StoreFailed(error.into()))?;
-        }
-        Ok(())
-    };
-    match call.cancellation().until_cancelled(checks).await {
+impl Started {
+    fn refuse(&mut self, output: ToolOutput) {
+        self.output = Some(self.if_refused.take().unwrap_or(output));
+    }
+
+    fn has_reviewers(&self) -> bool {
+        self.call.agent().context().has_listeners::<PostExecute>()
+    }
+
+    fn review(&self, output: ToolOutput) -> impl Future<Output = ToolOutput> + use<> {
+        let (call, reviewed) = (self.call.clone(), self.reviewed);
+        async move { if reviewed { output } else { pipeline::post_execute(call, output).await } }
+    }
+}
+
+async fn admit(call: Call, again: bool, tool: Registered<Tool>, lease: Lease) -> Progress {
+    match call.cancellation().until_cancelled(pipeline::admit(&call, again)).await {
         Some(Ok(())) => Progress::Admitted(tool, lease),
-        Some(Err(stopped)) => stopped,
-        None => Progress::Refused(pipeline::not_dispatched()),
+        Some(Err(stopped)) => Progress::Stopped(stopped),
+        None => Progress::Stopped(pipeline::not_dispatched().into()),
     }
 }

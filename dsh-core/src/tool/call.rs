@@ -7,14 +7,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cordis::{CancelToken, Inject, Lease, Result, Service};
-use dsh_session::event::ToolProgress;
-use dsh_session::{CallId, Failure, LogEvent, ToolCall};
+use dsh_session::event::{Answer, AskKind, MemoKind, ToolProgress};
+use dsh_session::{CallId, ErrorCode, Failure, LogEvent, OpenCall, ToolCall};
 use futures_util::future::{Either, poll_immediate, select, select_all};
 use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::Tool;
 use crate::agent::read_value;
-use crate::turn::TurnState;
+use crate::turn::memos::{self, Memos, Operation, Recalled};
+use crate::turn::{TurnState, cancelled};
 use crate::{LocalAgent, PromptValue};
 
 /// Progress reports past this many are thinned to one in each interval.
@@ -35,25 +39,59 @@ struct Shared {
     reports: Mutex<(u32, Duration)>,
     /// Those of the services that its parameters took.
     leases: Mutex<Vec<Lease>>,
+    /// Set if its tool may be entered again.
+    reentry: Option<Box<Reentry>>,
+}
+
+#[derive(Default)]
+struct Reentry {
+    memos: Memos,
+    /// The key of each question so far.
+    asked: Mutex<Vec<String>>,
+    parked: CancelToken,
 }
 
 impl Call {
     pub(super) fn new(
         turn: &Arc<TurnState>,
-        call: ToolCall,
+        open: OpenCall,
         arguments: Arc<Value>,
-        read_only: bool,
+        tool: Option<&Tool>,
     ) -> Self {
-        let (turn, token, reports) = (turn.clone(), turn.token.child(), Mutex::default());
+        let reentry = tool.filter(|tool| tool.repeatable).map(|_| Box::<Reentry>::default());
+        for record in open.memos {
+            if let (LogEvent::Memo(memo), Some(reentry)) = (&record.event, &reentry) {
+                reentry.memos.insert(Operation::of(memo), Some(record.clone()));
+            }
+        }
         Self(Arc::new(Shared {
-            call,
+            call: open.call,
             arguments,
-            turn,
-            token,
-            read_only,
-            reports,
+            turn: turn.clone(),
+            token: turn.token.child(),
+            read_only: tool.is_some_and(|tool| tool.read_only),
+            reports: Mutex::default(),
             leases: Mutex::default(),
+            reentry,
         }))
+    }
+
+    pub(super) fn turn(&self) -> &TurnState {
+        &self.0.turn
+    }
+
+    /// `None` if the body came to wait for the answer to a question.
+    pub(super) async fn until_parked<T>(&self, body: impl Future<Output = T>) -> Option<T> {
+        match &self.0.reentry {
+            Some(reentry) => reentry.parked.until_cancelled(body).await,
+            None => Some(body.await),
+        }
+    }
+
+    fn reentry(&self, method: &str) -> Result<&Reentry, Failure> {
+        let name = self.name();
+        let message = || format!("`{name}` uses `{method}`, so it must be declared `resumable`");
+        self.0.reentry.as_deref().ok_or_else(|| Failure::new(ErrorCode::Plugin, message()))
     }
 
     /// Runs the tool's body, holding the services that it took. `None` if a provider's unload ran out
@@ -127,6 +165,93 @@ impl Call {
     /// that work on other threads and tasks can stop.
     pub fn cancellation(&self) -> &CancelToken {
         &self.0.token
+    }
+
+    /// Runs `work` and logs its value or its error, which the call gets without running it when it is
+    /// entered again. Memos match by `key`, and by their order among those with that key. They are logged
+    /// as they are, before any policy sees the tool's output.
+    ///
+    /// `work` starts once all before it is durable. If the process dies while it runs, it runs again.
+    ///
+    /// # Errors
+    /// If `work` fails, its value doesn't survive JSON, the store fails, or the tool isn't
+    /// [resumable](Tool::resumable).
+    pub async fn memo<T: Serialize + DeserializeOwned>(
+        &self,
+        key: impl Into<String>,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T, Failure> {
+        let (memos, agent) = (&self.reentry("memo")?.memos, self.agent());
+        let operation = memos.begin(MemoKind::Value, key.into(), 0);
+        match memos.recall(&operation, &**agent.context().runtime()).await {
+            Recalled::Finished(record) => memos::decode(&record).unwrap_or_else(|| {
+                let (key, kind) = (&operation.key, type_name::<T>());
+                Err(Failure::new(
+                    ErrorCode::Plugin,
+                    format!("the memo `{key}` doesn't fit `{kind}`"),
+                ))
+            }),
+            _ => {
+                memos::run_and_log(agent.session(), operation, Some(self.id().clone()), work).await
+            }
+        }
+    }
+
+    /// Asks the user `question`, and returns their reply. Questions match like [memos](Self::memo).
+    ///
+    /// Unless a listener of [`Asking`](super::Asking) answers, the tool's future is dropped here and
+    /// the turn parks. When the answer comes the tool is entered again, and this returns it.
+    ///
+    /// ```
+    /// use dsh_core::prelude::*;
+    ///
+    /// /// Books a seat.
+    /// #[tool(resumable)]
+    /// async fn book(flight: String, call: Call) -> Result<String> {
+    ///     let price: u32 = call.memo("quote", async { Ok(120) }).await?;
+    ///     let seat = call.ask("seat", format!("{flight} costs {price}. Which seat?")).await?;
+    ///     Ok(format!("Seat {seat} is booked for {price}."))
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    /// If the question is rejected, the store fails, or the tool isn't [resumable](Tool::resumable).
+    pub async fn ask(
+        &self,
+        key: impl Into<String>,
+        question: impl Into<String>,
+    ) -> Result<Value, Failure> {
+        self.ask_with(key, question, Value::Null).await
+    }
+
+    /// Like [`ask`](Self::ask), with `details` for whoever shows the question, such as choices.
+    ///
+    /// # Errors
+    /// Those of [`ask`](Self::ask).
+    pub async fn ask_with(
+        &self,
+        key: impl Into<String>,
+        question: impl Into<String>,
+        details: Value,
+    ) -> Result<Value, Failure> {
+        let (reentry, key) = (self.reentry("ask")?, key.into());
+        let nth = {
+            let mut asked = reentry.asked.lock();
+            asked.push(key.clone());
+            asked.iter().filter(|earlier| **earlier == key).count() as u32 - 1
+        };
+        let answer = self.seek_answer(AskKind::Question { key, nth }, question.into(), details);
+        match self.cancellation().until_cancelled(answer).await.ok_or_else(cancelled)?? {
+            Some(Answer::Replied { value, .. }) => Ok(value),
+            Some(Answer::Rejected { reason, .. }) => Err(Failure::new(
+                ErrorCode::Denied,
+                format!("The user declined to answer: {reason}"),
+            )),
+            _ => {
+                reentry.parked.cancel();
+                pending().await
+            }
+        }
     }
 
     /// Tells the run's listeners how the call is going. The model doesn't see it.

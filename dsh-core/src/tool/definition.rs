@@ -35,8 +35,9 @@ type ParallelTest = dyn Fn(&Value) -> bool + Send + Sync;
 /// assert_eq!(remember.schema().parameters["required"], json!(["text"]));
 /// ```
 ///
-/// By default a tool is assumed to have side effects: it runs alone, and only once its call is
-/// durable.
+/// By default a tool is assumed to have side effects: it runs alone, only once its call is
+/// durable, and never twice for one call. If the process dies while it runs, the model is told that the
+/// outcome is unknown.
 #[derive(Clone)]
 #[must_use = "a tool does nothing until an agent has it"]
 pub struct Tool {
@@ -44,6 +45,7 @@ pub struct Tool {
     pub(super) body: Arc<Body>,
     pub(super) parallel: Option<Arc<ParallelTest>>,
     pub(super) read_only: bool,
+    pub(super) repeatable: bool,
     pub(super) timeout: Option<Duration>,
     pub(super) max_output: usize,
     /// A mistake in its definition, which registering it reports.
@@ -135,6 +137,7 @@ impl Tool {
             body: Arc::new(move |call| Box::pin(body(call))),
             parallel: None,
             read_only: false,
+            repeatable: false,
             timeout: None,
             max_output: 50_000,
             flaw: None,
@@ -146,10 +149,23 @@ impl Tool {
         &self.schema
     }
 
-    /// Declares that it changes nothing. It is then [parallel](Self::parallel), starts without
-    /// waiting for the store, and is dropped at once when it is cancelled.
+    /// Declares that it changes nothing. It is then [parallel](Self::parallel) and
+    /// [idempotent](Self::idempotent), starts without waiting for the store, and is dropped at once when
+    /// it is cancelled.
     pub fn read_only(self) -> Self {
-        Self { read_only: true, ..self.parallel() }
+        Self { read_only: true, ..self.parallel().idempotent() }
+    }
+
+    /// Declares that running a call twice has the effect of running it once, as when the tool passes on
+    /// its [idempotency key](Call::idempotency_key). A call that a crash cut short is then run again.
+    pub fn idempotent(self) -> Self {
+        Self { repeatable: true, ..self }
+    }
+
+    /// Declares that it keeps its progress in [memos](Call::memo), so that a call can be entered again
+    /// from the top: after a crash, or when its [question](Call::ask) is answered.
+    pub fn resumable(self) -> Self {
+        self.idempotent()
     }
 
     /// Lets it run at the same time as neighbouring parallel calls.
@@ -167,10 +183,9 @@ impl Tool {
         Self { timeout: Some(limit), ..self }
     }
 
-    /// Cuts the middle out of a result with more than `bytes` of text, and says so in its place.
-    /// That notice counts towards `bytes`, and stays even if it alone is longer. The default is
-    /// 50,000, since a result stays in the history, and one that is too long for the model ends the
-    /// session.
+    /// Of a result with more than `bytes` of text, the model gets the two ends and a notice of how to
+    /// read the rest, which the store keeps. That notice counts towards `bytes`, and stays even if it
+    /// alone is longer. The default is 50,000.
     pub fn max_output(self, bytes: usize) -> Self {
         Self { max_output: bytes, ..self }
     }

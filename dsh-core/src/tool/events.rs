@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use dsh_session::event::ToolReturned;
+use dsh_session::event::{Answer, Ask, ToolReturned};
 
 use super::{Call, ToolOutput};
 
@@ -12,7 +12,7 @@ use super::{Call, ToolOutput};
 pub enum Verdict {
     /// No objection.
     Allow,
-    /// A person must approve, for this reason. With no one to ask, the call is denied.
+    /// A person must approve, for this reason. Until one answers, the turn is parked.
     Ask(String),
     /// The call must not run. The model is told this reason.
     Deny(String),
@@ -35,6 +35,29 @@ impl Verdict {
 #[derive(Debug, Clone, cordis::Event)]
 #[event(name = "tools/pre-execute", parallel(Verdict))]
 pub struct PreExecute(pub(super) Call);
+
+/// `tools/ask`: a call needs an approval, or its tool has a question, and the ask is durable. The first
+/// listener to give an [`Answer`] settles it. If none does, or one fails, the turn parks until
+/// [`Agent::answer`](crate::Agent::answer).
+///
+/// ```
+/// use dsh_core::prelude::*;
+/// use dsh_core::tool::Asking;
+///
+/// /// For a batch job, where no one will ever answer.
+/// async fn never_wait(ctx: Context) -> Result<()> {
+///     ctx.on(|_: Asking| async { Ok(Some(Answer::reject("batch job", "no one is here to ask"))) });
+///     Ok(())
+/// }
+/// ```
+#[derive(Debug, Clone, cordis::Event)]
+#[event(name = "tools/ask", serial(Answer))]
+#[non_exhaustive]
+pub struct Asking {
+    pub(super) call: Call,
+    /// What is asked.
+    pub ask: Ask,
+}
 
 /// `tools/guard`: the last word before a call runs. A listener returns a reason to deny it, or
 /// `None`. One that fails denies.
@@ -79,4 +102,4 @@ macro_rules! deref_to_call {
         }
     )*};
 }
-deref_to_call!(PreExecute.0, Guard.0, Execute.0, PostExecute.call, Finished.call);
+deref_to_call!(PreExecute.0, Asking.call, Guard.0, Execute.0, PostExecute.call, Finished.call);

@@ -3,6 +3,7 @@
 //! | Stage | Listeners may |
 //! |---|---|
 //! | [`PreExecute`] | allow, ask or deny; the strictest wins |
+//! | [`Asking`] | answer an approval or a tool's question at once; otherwise the turn parks |
 //! | [`Guard`] | deny, which nothing overrides |
 //! | [`Execute`] | wrap the body, or answer in its place |
 //! | [`PostExecute`] | change or block the output, or add context |
@@ -25,6 +26,7 @@
 //! }
 //! ```
 
+mod ask;
 pub(crate) mod batch;
 mod call;
 mod definition;
@@ -32,18 +34,19 @@ mod events;
 mod output;
 mod pipeline;
 pub(crate) mod signature;
+pub(crate) mod spill;
 
 use std::sync::Arc;
 
-use cordis::{Context, Effect, EffectKind, Event, Fiber, Registry, Result};
+use cordis::{Context, Effect, EffectKind, Event, Fiber, Registered, Registry, Result};
 use dsh_session::ToolSchema;
 
 pub use call::{Call, FromCall, State, With};
 pub use definition::{IntoTool, NoArgs, Tool, ToolFn};
-pub use events::{Execute, Finished, Guard, PostExecute, PreExecute, Verdict};
+pub use events::{Asking, Execute, Finished, Guard, PostExecute, PreExecute, Verdict};
 pub use output::{IntoToolOutput, ToolOutput};
 
-use crate::SetupError;
+use crate::{LocalAgent, SetupError};
 
 const LIST_LABEL: &str = "tool list";
 
@@ -52,6 +55,8 @@ const LIST_LABEL: &str = "tool list";
 #[derive(Debug)]
 pub struct Tools {
     registry: Registry<Tool>,
+    /// Holds the reader of spilled output, which no list hides.
+    built_in: Registry<Tool>,
 }
 
 /// Plugin: provides [`Tools`], with no tool yet.
@@ -59,7 +64,9 @@ pub struct Tools {
 /// # Errors
 /// If the service is provided already.
 pub async fn tools(ctx: Context) -> Result<()> {
-    ctx.provide(Arc::new(Tools { registry: Registry::new("tool") }))?;
+    let tools = Tools { registry: Registry::new("tool"), built_in: Registry::new("built-in tool") };
+    tools.built_in.insert(&ctx, spill::READER, spill::reader())?;
+    ctx.provide(Arc::new(tools))?;
     Ok(())
 }
 
@@ -113,5 +120,18 @@ impl Tools {
     /// The tools that the scope of `ctx` sees, by name.
     pub fn schemas(&self, ctx: &Context) -> Vec<Arc<ToolSchema>> {
         self.registry.list(ctx).iter().map(|tool| tool.schema().clone()).collect()
+    }
+
+    /// The tools that a step offers. The reader comes once there is something to read.
+    pub(crate) fn offered(&self, agent: &LocalAgent) -> Vec<Arc<ToolSchema>> {
+        let mut tools = self.schemas(agent.context());
+        if spill::has_spills(agent.session()) && tools.iter().all(|it| it.name != spill::READER) {
+            tools.extend(self.find(agent.context(), spill::READER).map(|it| it.schema().clone()));
+        }
+        tools
+    }
+
+    fn find(&self, ctx: &Context, name: &str) -> Option<Registered<Tool>> {
+        self.registry.get(ctx, name).or_else(|| self.built_in.get(ctx, name))
     }
 }

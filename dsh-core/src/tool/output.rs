@@ -70,25 +70,9 @@ impl ToolOutput {
         Block::join_text(&self.content)
     }
 
-    /// Keeps the two ends of its text, if there is more than `limit` bytes of it.
-    pub(super) fn bound(&mut self, limit: usize) {
-        let len: usize = self.content.iter().filter_map(Block::as_text).map(str::len).sum();
-        if len <= limit {
-            return;
-        }
-        let text = self.text();
-        let notice = |left_out| format!("\n[{left_out} bytes left out]\n");
-        let room = limit.saturating_sub(notice(len).len());
-        let head = text.floor_char_boundary(room - room / 4);
-        let tail = text.ceil_char_boundary(len - room / 4);
-        let cut = [&text[..head], &notice(tail - head), &text[tail..]].concat();
-        self.content.retain(|block| block.as_text().is_none());
-        self.content.insert(0, cut.into());
-    }
-
     pub(super) fn into_outcome(self, call: CallId) -> ToolOutcome {
         let Self { content, error, meta, concludes, context } = self;
-        ToolOutcome { call, content, error, meta, concludes, context }
+        ToolOutcome { call, content, error, meta, concludes, context, reviewed: false }
     }
 
     pub(super) fn from_outcome(outcome: ToolOutcome) -> Self {

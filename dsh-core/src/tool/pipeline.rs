@@ -1,12 +1,12 @@
 //! The stages of one call.
 
 use std::pin::pin;
-use std::sync::Arc;
 
 use cordis::{CancelToken, Interrupted, Lease, Registered};
-use dsh_session::event::{InboxAdded, Queue, ToolReturned};
-use dsh_session::{ErrorCode, Failure, LogEvent};
+use dsh_session::event::{Answer, AskKind, ToolReturned, ToolStart};
+use dsh_session::{ErrorCode, Failure, LogError, LogEvent};
 use futures_util::FutureExt;
+use serde_json::Value;
 
 use super::{Call, Execute, Finished, Guard, PostExecute, PreExecute, Tool, ToolOutput, Verdict};
 
@@ -19,41 +19,107 @@ pub(super) fn not_dispatched() -> ToolOutput {
     ToolOutput::error(ErrorCode::AbortedBeforeDispatch, message)
 }
 
-/// Asks the policies and the guards. An error is the output of a call that may not run.
-pub(super) async fn authorise(call: &Call) -> Result<(), ToolOutput> {
+pub(super) fn invalid_output(refused: &LogError) -> ToolOutput {
+    let message = format!("The tool ran, but its output is invalid: {refused}");
+    ToolOutput::error(ErrorCode::InvalidToolOutput, message)
+}
+
+/// Why a call doesn't run now.
+pub(super) enum Stopped {
+    /// With what the model is told.
+    Refused(ToolOutput),
+    /// It waits for an answer.
+    Parked,
+    StoreFailed(Failure),
+}
+
+impl From<ToolOutput> for Stopped {
+    fn from(output: ToolOutput) -> Self {
+        Self::Refused(output)
+    }
+}
+
+impl From<Failure> for Stopped {
+    fn from(failure: Failure) -> Self {
+        Self::StoreFailed(failure)
+    }
+}
+
+/// Gets a call past the policies and, unless it is read-only, makes its dispatch durable. `again` says
+/// that its tool may have been entered before.
+pub(super) async fn admit(call: &Call, again: bool) -> Result<(), Stopped> {
+    let session = call.agent().session();
+    let log_start = || {
+        let start = LogEvent::ToolStart(ToolStart { call: call.id().clone() });
+        session.append(start).map_err(Failure::from)
+    };
+    if again {
+        // The tool would get no further than the questions that it has open.
+        let own = session.read(|log| log.open_call(call.id()).map(|open| open.asks.clone()));
+        let questions = own.into_iter().flatten().filter(|(ask, _)| ask.kind != AskKind::Approval);
+        for (ask, _) in questions {
+            call.seek_answer(ask.kind, ask.text, ask.details).await?.ok_or(Stopped::Parked)?;
+        }
+        log_start()?;
+    }
+    let approved = authorise(call).await?;
+    if approved && !again {
+        log_start()?;
+    }
+    if again || !call.is_read_only() {
+        session.flush().await.map_err(Failure::from)?;
+    }
+    Ok(())
+}
+
+/// Asks the policies, a person if need be, and the guards. Returns whether a person approved.
+async fn authorise(call: &Call) -> Result<bool, Stopped> {
     let (agent, ctx) = (call.agent(), call.agent().context());
     let down = |error| denied(format_args!("a policy is down: {error}"));
     agent.check_policies().await.map_err(down)?;
     let verdicts = ctx.parallel(PreExecute(call.clone())).await;
     let verdicts = verdicts.map_err(|error| denied(format_args!("a policy failed: {error}")))?;
-    let mut asked = None;
+    // An ask that is logged binds, even if the policy that made it is gone.
+    let mut asked = call.logged_ask(&AskKind::Approval).map(|(ask, _)| ask.text);
+    let mut reasons = Vec::new();
     for verdict in verdicts {
         match verdict {
             Verdict::Allow => {}
-            Verdict::Ask(reason) => asked = asked.or(Some(reason)),
-            Verdict::Deny(reason) => return Err(denied(reason)),
+            Verdict::Ask(reason) => reasons.push(reason),
+            Verdict::Deny(reason) => return Err(denied(reason).into()),
         }
     }
+    asked = asked.or_else(|| (!reasons.is_empty()).then(|| reasons.join("\n")));
+    let needs_approval = asked.is_some();
     if let Some(reason) = asked {
-        return Err(denied(format_args!(
-            "it needs approval, and there is no one to ask ({reason})"
-        )));
+        match Box::pin(call.seek_answer(AskKind::Approval, reason, Value::Null)).await? {
+            Some(Answer::Approved { .. }) => {}
+            Some(Answer::Rejected { reason, .. }) => {
+                return Err(denied(format_args!("it was not approved: {reason}")).into());
+            }
+            _ => return Err(Stopped::Parked),
+        }
     }
     // One that began to unload just now was not asked.
     agent.check_policies().await.map_err(down)?;
     match ctx.bail(&Guard(call.clone())) {
-        Ok(None) => Ok(()),
-        Ok(Some(reason)) => Err(denied(reason)),
-        Err(error) => Err(denied(format_args!("a guard failed: {error}"))),
+        Ok(None) => Ok(needs_approval),
+        Ok(Some(reason)) => Err(denied(reason).into()),
+        Err(error) => Err(denied(format_args!("a guard failed: {error}")).into()),
     }
 }
 
-/// Runs the body until it ends, or is cancelled or timed out and has had its grace.
-pub(super) async fn execute(call: Call, tool: Registered<Tool>, lease: Lease) -> ToolOutput {
+/// Runs the body until it ends, or is cancelled or timed out and has had its grace. `None` if it waits
+/// for the answer to a question.
+pub(super) async fn execute(
+    call: Call,
+    tool: Registered<Tool>,
+    lease: Lease,
+) -> Option<ToolOutput> {
     let mut unfinished = CancelOnDrop(Some(call.cancellation()));
-    let output = run_body(&call, tool, lease).await;
+    let output = call.until_parked(run_body(&call, tool, lease)).await?;
     unfinished.0 = None;
-    output
+    Some(output)
 }
 
 /// Dropping a body's future doesn't stop a blocking function, or a task that it started.
@@ -138,20 +204,10 @@ pub(super) async fn post_execute(call: Call, output: ToolOutput) -> ToolOutput {
 }
 
 /// Adds the result to the history, and its context to the inbox.
-pub(super) fn commit(call: Call, mut output: ToolOutput) -> Result<ToolReturned, Failure> {
-    let session = call.agent().session();
-    let context = std::mem::take(&mut output.context);
-    let result = ToolReturned::from(output.into_outcome(call.id().clone()));
-    let record = session.transact(|log| {
-        let added = context.into_iter().try_for_each(|message| {
-            let (message, values) = (Arc::new(message), Arc::default());
-            let added = InboxAdded { queue: Queue::NextStep, wakes: false, message, values };
-            log.append(LogEvent::InboxAdded(added)).map(drop)
-        });
-        added.and_then(|()| log.append(LogEvent::ToolResult(result))).or_else(|refused| {
-            let message = format!("The tool ran, but its output is invalid: {refused}");
-            let output = ToolOutput::error(ErrorCode::InvalidToolOutput, message);
-            log.append(LogEvent::ToolResult(output.into_outcome(call.id().clone()).into()))
+pub(super) fn commit(call: Call, output: ToolOutput) -> Result<ToolReturned, Failure> {
+    let record = call.agent().session().transact(|log| {
+        log.commit_outcome(output.into_outcome(call.id().clone())).or_else(|refused| {
+            log.commit_outcome(invalid_output(&refused).into_outcome(call.id().clone()))
         })
     })?;
     let LogEvent::ToolResult(result) = &record.event else {

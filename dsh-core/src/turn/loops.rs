@@ -2,6 +2,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use cordis::{BoxFuture, Context, Effect, Inject, KernelError, Registered, Registry, Result};
+use dsh_session::event::TurnRestart;
 
 use super::Turn;
 
@@ -32,8 +33,8 @@ type Body = dyn for<'a> Fn(&'a mut Turn) -> BoxFuture<'a, Result<()>> + Send + S
 /// A loop, with the name and version that each turn it runs is logged under.
 #[derive(Clone)]
 pub struct Loop {
-    pub(crate) name: Arc<str>,
-    pub(crate) version: u32,
+    name: Arc<str>,
+    version: u32,
     pub(crate) body: Arc<Body>,
 }
 
@@ -50,10 +51,15 @@ impl Loop {
         }
     }
 
-    /// Sets its version.
+    /// Sets its version. A turn that another version began is not [replayed](super#replay): this one
+    /// starts over on its history.
     #[must_use]
     pub fn version(self, version: u32) -> Self {
         Self { version, ..self }
+    }
+
+    pub(crate) fn identity(&self) -> TurnRestart {
+        TurnRestart { loop_name: self.name.to_string(), loop_version: self.version }
     }
 }
 
@@ -95,7 +101,7 @@ pub struct Loops {
 }
 
 impl Loops {
-    /// Makes `body` the loop of the agents in the scope of `ctx`, from their next turn.
+    /// Makes `body` the loop of the agents in the scope of `ctx`, from their next step.
     ///
     /// # Errors
     /// If that scope has a loop. To change the global one, leave out the `default_loop` plugin.

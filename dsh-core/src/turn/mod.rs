@@ -20,27 +20,46 @@
 //!
 //! When a turn is cancelled, its loop's future is dropped at the `.await` where it stands. Running
 //! tools get their [grace](crate::agent::Limits::grace) first.
+//!
+//! # Replay
+//!
+//! A turn that was parked, or cut short by a crash, goes on by calling its loop again from the top.
+//! Each operation that is in the log returns its logged result or error, and the first that is not runs
+//! for real. So a loop must take the same path given the same results: put a clock, a random number or
+//! any I/O of its own in a [`memo`](Turn::memo). If it takes another path, or is now another loop, the
+//! open step is settled and the loop starts over on the history as it stands.
 
+mod journal;
 mod loops;
+pub(crate) mod memos;
+mod recovery;
 mod side;
+mod state;
 mod step;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
-use cordis::{CancelToken, KernelError};
-use dsh_session::event::{EndReason, InboxRemoved, PromptValues, Removal, StepNumber};
+use cordis::{KernelError, Result};
+use dsh_session::event::{
+    EndReason, InboxRemoved, MemoKind, PromptValues, Removal, StepNumber, StepStart,
+};
 use dsh_session::{
     ErrorCode, Failure, History, Log, LogEvent, Message, MessageId, RequestHeader, Settings,
     Transaction,
 };
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 pub use loops::{IntoLoop, Loop, LoopFn, Loops, default_loop, loops};
 pub use side::Side;
+pub(crate) use state::{Halt, TurnState};
 pub use step::Step;
 
 use crate::agent::{next_step_input, read_value};
 use crate::{LocalAgent, PromptValue};
+use journal::Journal;
+use memos::Recalled;
 
 /// How many steps may run before other tasks get the thread, when nothing in them had to wait.
 const STEPS_PER_YIELD: u32 = 32;
@@ -101,16 +120,6 @@ pub struct TurnStopping {
     pub step: StepNumber,
 }
 
-/// What the tool pipeline needs of a turn.
-#[derive(Debug)]
-pub(crate) struct TurnState {
-    pub(crate) agent: LocalAgent,
-    pub(crate) token: CancelToken,
-    pub(crate) values: Arc<PromptValues>,
-    /// While tools run, a cancel waits for them before it drops the loop.
-    pub(crate) in_tools: AtomicBool,
-}
-
 /// One turn of an agent, in the hands of its loop. See the [module](self).
 #[derive(Debug)]
 pub struct Turn {
@@ -128,10 +137,21 @@ pub struct Turn {
     forced: u32,
     /// Set when no further step may open.
     ending: Option<EndReason>,
+    running: Option<Loop>,
+    journal: Journal,
+    /// The turn began in an earlier run, and this one has yet to open a step of its own.
+    resumed: bool,
+    /// The log shows that the loop ran the calls of the reply that was just replayed.
+    owes_calls: bool,
 }
 
 impl Turn {
-    pub(crate) fn new(state: Arc<TurnState>, number: u32, prompt: Option<Arc<Message>>) -> Self {
+    pub(crate) fn new(
+        state: Arc<TurnState>,
+        number: u32,
+        prompt: Option<Arc<Message>>,
+        running: Option<Loop>,
+    ) -> Self {
         Self {
             settings: state.agent.settings().clone(),
             state,
@@ -142,6 +162,10 @@ impl Turn {
             cut_off: false,
             forced: 0,
             ending: None,
+            running,
+            journal: Journal::default(),
+            resumed: false,
+            owes_calls: false,
         }
     }
 
@@ -174,9 +198,9 @@ impl Turn {
         read_value(&self.state.values)
     }
 
-    /// The messages that the model sees, as of now.
+    /// The messages that the model sees, as of now or, during [replay](self#replay), as of then.
     pub fn history(&self) -> History {
-        self.agent().session().history()
+        self.journal.then.clone().unwrap_or_else(|| self.agent().session().history())
     }
 
     /// Adds `text` to the next step, and so calls for one, even after [`step`](Self::step) has
@@ -187,13 +211,59 @@ impl Turn {
 
     /// A request beside the conversation, with the agent's model and the history, but no system
     /// prompt or tools. `key` says what it is for.
+    ///
+    /// Replay matches it by `key`, and by its order among the step's requests with that key.
     pub fn side(&self, key: impl Into<String>) -> Side {
-        Side::new(
-            self.agent(),
-            self.state.token.clone(),
-            key,
-            RequestHeader::new(self.settings.clone()),
-        )
+        self.side_with(key.into(), RequestHeader::new(self.settings.clone()))
+    }
+
+    fn side_with(&self, key: String, header: RequestHeader) -> Side {
+        let operation = self.state.memos.begin(MemoKind::Side, key, self.position.step);
+        let side = Side::new(self.agent(), self.state.token.clone(), &operation.key, header);
+        side.of_loop(self.state.clone(), operation)
+    }
+
+    /// Runs `work` and logs its value or its error, which [replay](self#replay) then returns without
+    /// running it. It is matched like a [side request](Self::side), and several can run at once.
+    ///
+    /// `work` starts once all before it is durable. If the process dies while it runs, it runs again; an
+    /// effect that must not happen twice belongs in a tool.
+    ///
+    /// ```
+    /// # use dsh_core::prelude::*;
+    /// # async fn fetch_tier() -> Result<String> { Ok("gold".into()) }
+    /// async fn by_tier(turn: &mut Turn) -> Result<()> {
+    ///     let tier: String = turn.memo("tier", fetch_tier()).await?;
+    ///     while let Some(mut step) = turn.step().await? {
+    ///         if tier == "gold" {
+    ///             step.use_model("deepseek/deepseek-v4-pro")?;
+    ///         }
+    ///         let reply = step.request().await?;
+    ///         step.call_tools(&reply).await?;
+    ///     }
+    ///     Ok(())
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    /// If `work` fails, its value doesn't survive JSON, the turn is cancelled or the store fails.
+    pub async fn memo<T: Serialize + DeserializeOwned>(
+        &self,
+        key: impl Into<String>,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T, Failure> {
+        let (state, agent) = (&self.state, self.agent());
+        let operation = state.memos.begin(MemoKind::Value, key.into(), self.position.step);
+        state.begin().await?;
+        let logged = match state.memos.recall(&operation, &**agent.context().runtime()).await {
+            Recalled::Finished(record) => memos::decode(&record),
+            _ if state.replaying.load(SeqCst) => None,
+            _ => return memos::run_and_log(agent.session(), operation, None, work).await,
+        };
+        match logged {
+            Some(result) => result,
+            None => state.halt(Halt::Diverged).await,
+        }
     }
 
     /// Ends the previous step, and opens the next if there is cause for one: the turn has just
@@ -205,16 +275,44 @@ impl Turn {
     /// # Errors
     /// If the turn is cancelled or a plugin fails. Input that was claimed returns to the inbox.
     pub async fn step(&mut self) -> Result<Option<Step<'_>>, Failure> {
-        self.check_live()?;
-        self.unanswered |= self.agent().session().transact(|log| {
+        self.state.begin().await?;
+        if self.owes_calls {
+            return self.state.halt(Halt::Diverged).await;
+        }
+        let header = match self.next_logged() {
+            Some(entry) => self.replay_step(entry).await?,
+            None => {
+                let opened = self.open_step().await;
+                let failed = opened.as_ref().err();
+                if !matches!(opened, Ok(Some(_))) {
+                    let ending = || Ok(serde_json::to_value(&self.ending).unwrap_or_default());
+                    self.note(MemoKind::Step, failed.cloned().map_or_else(ending, Err));
+                    self.refuse_input()?;
+                }
+                opened?
+            }
+        };
+        self.unanswered |= header.is_some();
+        Ok(header.map(|header| Step::new(self, header)))
+    }
+
+    async fn open_step(&mut self) -> Result<Option<RequestHeader>, Failure> {
+        let session = self.agent().session().clone();
+        self.unanswered |= session.transact(|log| {
             let skipped = log.open_calls().len() > 0;
             log.end_step().map(|()| skipped)
         })?;
+        if std::mem::take(&mut self.resumed) {
+            (self.unanswered, self.cut_off) = session.read(journal::progress);
+        }
         if self.position.step % STEPS_PER_YIELD == STEPS_PER_YIELD - 1 {
             self.agent().context().runtime().yield_now().await;
         }
         if self.ending.is_some() || !self.has_cause().await? {
             return Ok(None);
+        }
+        if let Some(why) = self.reason_to_halt().await {
+            return self.state.halt(why).await;
         }
         let mut messages = self.agent().claim_for_step(&self.state.values)?;
         let limits = self.agent().limits();
@@ -227,38 +325,62 @@ impl Turn {
         messages.extend_from_slice(&self.input);
         let header = self.prepare(&mut messages).await?;
 
-        let step = StepNumber { step: self.position.step + 1, ..self.position };
-        let (agent, values) = (self.agent().clone(), self.state.values.clone());
-        let event = PreStep { agent, step, messages, values };
-        let enter = |event: PreStep| async { Ok(Admission::Enter(event.messages)) };
-        let admission = self.agent().context().waterfall(event, enter).await;
-        self.check_live()?;
-        let session = self.agent().session().clone();
-        match admission.map_err(plugin_failure)? {
-            Admission::Reject(reason) => {
-                session.transact(|log| {
-                    let refused = self.prompts_of_next_step(log);
-                    remove_claimed(log, Removal::Refused, |id| refused.contains(id))
-                })?;
-                Ok(self.end(EndReason::Blocked { reason }))
-            }
+        let number = StepNumber { step: self.position.step + 1, ..self.position };
+        match self.admit(number, messages).await? {
+            Admission::Reject(reason) => Ok(self.end(EndReason::Blocked { reason })),
             Admission::Enter(messages) if messages.is_empty() && !self.unanswered => {
                 session.transact(|log| remove_claimed(log, Removal::Handled, |_| true))?;
                 let reason = self.reason();
                 Ok(self.end(reason))
             }
             Admission::Enter(messages) => {
+                let (StepNumber { turn, step }, inputs) = (number, messages.len());
                 session.transact(|log| {
-                    log.append(LogEvent::StepStart(step))?;
-                    self.position = step;
+                    log.append(LogEvent::StepStart(StepStart { turn, step, inputs }))?;
+                    self.position = number;
                     messages.into_iter().try_for_each(|message| log.append(message).map(drop))?;
                     remove_claimed(log, Removal::Handled, |_| true)
                 })?;
                 self.input.clear();
-                self.unanswered = true;
-                Ok(Some(Step::new(self, header)))
+                Ok(Some(header))
             }
         }
+    }
+
+    /// Why the loop is to stop at this boundary between steps, if it is.
+    async fn reason_to_halt(&self) -> Option<Halt> {
+        let agent = self.agent();
+        let swapped = || {
+            let both = agent.services().loops.find(agent.context()).zip(self.running.as_ref());
+            both.is_some_and(|(found, running)| !Arc::ptr_eq(&found.body, &running.body))
+        };
+        if let Some(why) = agent.reason_to_halt() {
+            return Some(why);
+        }
+        // While its own loop reloads, an agent sees the inherited one.
+        (swapped() && agent.check_plugins().await.is_ok() && swapped()).then_some(Halt::Swap)
+    }
+
+    async fn admit(&self, step: StepNumber, messages: Vec<Message>) -> Result<Admission, Failure> {
+        let (agent, values) = (self.agent().clone(), self.state.values.clone());
+        let event = PreStep { agent, step, messages, values };
+        let enter = |event: PreStep| async { Ok(Admission::Enter(event.messages)) };
+        let admission = self.agent().context().waterfall(event, enter).await;
+        self.state.check_live()?;
+        admission.map_err(plugin_failure)
+    }
+
+    /// Hands back the input of a step that a plugin has refused, if one has.
+    fn refuse_input(&self) -> Result<(), Failure> {
+        if !matches!(self.ending, Some(EndReason::Blocked { .. })) {
+            return Ok(());
+        }
+        // Once the input is gone, only this can tell a replay why.
+        self.state.log_noted()?;
+        Ok(self.agent().session().transact(|log| {
+            let refused = self.prompts_of_next_step(log);
+            remove_claimed(log, Removal::Refused, |id| refused.contains(id))
+        })?)
     }
 
     /// The input that asked for the next step: the turn's prompt, or later any steering. If that
@@ -271,19 +393,19 @@ impl Turn {
         steering.map(|queued| queued.message.id.clone()).collect()
     }
 
-    fn end(&mut self, reason: EndReason) -> Option<Step<'static>> {
+    fn end(&mut self, reason: EndReason) -> Option<RequestHeader> {
         self.ending = Some(reason);
         None
     }
 
-    fn check_live(&self) -> Result<(), Failure> {
-        if self.state.token.is_cancelled() { Err(cancelled()) } else { Ok(()) }
-    }
-
     async fn has_cause(&mut self) -> Result<bool, Failure> {
         let session = self.state.agent.session();
-        let input_waits =
-            || session.read(|log| next_step_input(log, &self.state.values).next().is_some());
+        // What is claimed and has not entered was left by a crash, or by a step that failed to open.
+        let waits = |log: &Log| {
+            log.inbox().claimed().next().is_some()
+                || next_step_input(log, &self.state.values).next().is_some()
+        };
+        let input_waits = || session.read(waits);
         if self.position.step == 0 || self.unanswered || !self.input.is_empty() {
             return Ok(true);
         }
@@ -303,7 +425,7 @@ impl Turn {
         let agent = self.agent();
         agent.check_plugins().await.map_err(|error: KernelError| plugin_failure(error.into()))?;
         let services = agent.services();
-        let tools = services.tools.schemas(agent.context());
+        let tools = services.tools.offered(agent);
         let assembly = services.system_prompt.assemble(agent, &self.settings, tools).await;
         let assembly = assembly.map_err(plugin_failure)?;
         messages.extend(services.system_prompt.changed_facts(agent));

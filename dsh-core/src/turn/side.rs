@@ -1,11 +1,13 @@
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use cordis::{BoxFuture, CancelToken};
-use dsh_session::event::{Reply, SideRequest};
-use dsh_session::{ErrorCode, Failure, InvalidName, Message, RequestHeader};
+use dsh_session::event::{Place, Reply, SideRequest};
+use dsh_session::{ErrorCode, Failure, InvalidName, LogEvent, Message, RequestHeader};
 
-use super::cancelled;
+use super::memos::{self, Operation, Recalled};
+use super::{Halt, TurnState, cancelled};
 use crate::LocalAgent;
 use crate::model::Retry;
 use crate::model::attempt::Attempt;
@@ -39,6 +41,8 @@ pub struct Side {
     history: Range<usize>,
     extra: Vec<Arc<Message>>,
     error: Option<InvalidName>,
+    /// Set if it is an operation of a loop, and so is replayed.
+    of_loop: Option<(Arc<TurnState>, Operation)>,
 }
 
 impl Side {
@@ -50,7 +54,11 @@ impl Side {
     ) -> Self {
         let history = 0..agent.session().read(dsh_session::Log::settled_len);
         let (agent, key) = (agent.clone(), key.into());
-        Self { agent, token, key, header, history, extra: Vec::new(), error: None }
+        Self { agent, token, key, header, history, extra: Vec::new(), error: None, of_loop: None }
+    }
+
+    pub(super) fn of_loop(self, turn: Arc<TurnState>, operation: Operation) -> Self {
+        Self { of_loop: Some((turn, operation)), ..self }
     }
 
     /// Asks `model`, written `provider/model`.
@@ -92,12 +100,32 @@ impl Side {
         self
     }
 
-    async fn send(self) -> Result<Reply, Failure> {
-        let Self { agent, token, key, header, history, extra, error } = self;
-        if let Some(error) = error {
+    async fn replay_or_send(mut self) -> Result<Reply, Failure> {
+        if let Some(error) = &self.error {
             return Err(Failure::new(ErrorCode::UnknownModel, error));
         }
-        let mut side = SideRequest { key, header: Arc::new(header), history, extra };
+        let Some((turn, operation)) = self.of_loop.take() else { return self.send(None).await };
+        turn.begin().await?;
+        match turn.memos.recall(&operation, &**turn.agent.context().runtime()).await {
+            Recalled::Finished(record) => match &record.event {
+                LogEvent::SideReply(reply) => return Ok(Reply::clone(reply)),
+                _ => return memos::decode(&record).unwrap_or_else(|| Err(cancelled())),
+            },
+            Recalled::Nothing if turn.replaying.load(SeqCst) => turn.halt(Halt::Diverged).await,
+            Recalled::Nothing | Recalled::Unfinished => {}
+        }
+        let sent = self.send(Some(operation.place)).await;
+        if let (Err(failure), Ok(())) = (&sent, turn.check_live()) {
+            let memo = operation.memo(None, Err(failure.clone()));
+            turn.agent.session().append(LogEvent::Memo(memo.into()))?;
+        }
+        sent
+    }
+
+    async fn send(self, place: Option<Place>) -> Result<Reply, Failure> {
+        let Self { agent, token, key, header, history, extra, .. } = self;
+        let _hold = agent.session().hold().await?;
+        let mut side = SideRequest { key, header: Arc::new(header), history, extra, place };
         let mut attempt = 0;
         loop {
             attempt += 1;
@@ -118,7 +146,7 @@ impl IntoFuture for Side {
     fn into_future(self) -> Self::IntoFuture {
         let token = self.token.clone();
         Box::pin(async move {
-            token.until_cancelled(self.send()).await.unwrap_or_else(|| Err(cancelled()))
+            token.until_cancelled(self.replay_or_send()).await.unwrap_or_else(|| Err(cancelled()))
         })
     }
 }

@@ -1,15 +1,19 @@
 use std::sync::Arc;
 
-use dsh_session::event::{Finish, Reply, RequestContext, StepNumber, ToolReturned};
+use cordis::Result;
+use dsh_session::event::{Finish, Memo, MemoKind, Reply, RequestContext, StepNumber, ToolReturned};
 use dsh_session::{
     ErrorCode, Failure, History, InvalidName, LogEvent, MessageId, Request, RequestHeader,
     RequestId, Settings,
 };
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use super::{Side, Turn, plugin_failure};
+use super::journal::{Calls, Entry};
+use super::{Halt, Side, Turn, cancelled, plugin_failure};
 use crate::model::attempt::{Attempt, log_reply};
 use crate::model::{ChooseSettings, Retry};
-use crate::tool::batch;
+use crate::tool::batch::{self, Mode};
 
 /// An open step: its input is in the history, and it has room for one reply and that reply's calls.
 ///
@@ -20,6 +24,8 @@ pub struct Step<'t> {
     turn: &'t mut Turn,
     header: RequestHeader,
     reply: Option<MessageId>,
+    /// What the log has of the calls of a reply that was replayed.
+    logged_calls: Option<Calls>,
 }
 
 fn misuse(message: &str) -> Failure {
@@ -28,7 +34,7 @@ fn misuse(message: &str) -> Failure {
 
 impl<'t> Step<'t> {
     pub(super) fn new(turn: &'t mut Turn, header: RequestHeader) -> Self {
-        Self { turn, header, reply: None }
+        Self { turn, header, reply: None, logged_calls: None }
     }
 
     /// Its number in the turn, from 1, and the turn's.
@@ -36,7 +42,7 @@ impl<'t> Step<'t> {
         self.turn.position
     }
 
-    /// The messages that the model sees, as of now.
+    /// See [`Turn::history`].
     pub fn history(&self) -> History {
         self.turn.history()
     }
@@ -64,7 +70,19 @@ impl<'t> Step<'t> {
     /// A request beside the conversation with this step's header and history, and so a candidate
     /// for [`commit`](Self::commit). `key` says what it is for.
     pub fn side(&self, key: impl Into<String>) -> Side {
-        Side::new(self.turn.agent(), self.turn.state.token.clone(), key, self.header.clone())
+        self.turn.side_with(key.into(), self.header.clone())
+    }
+
+    /// See [`Turn::memo`].
+    ///
+    /// # Errors
+    /// Those of [`Turn::memo`].
+    pub async fn memo<T: Serialize + DeserializeOwned>(
+        &self,
+        key: impl Into<String>,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T, Failure> {
+        self.turn.memo(key, work).await
     }
 
     /// Asks the model, streams its reply to the run, and adds it to the history.
@@ -74,7 +92,35 @@ impl<'t> Step<'t> {
     /// # Errors
     /// If the request fails and no listener retries it, or the step has a reply already.
     pub async fn request(&mut self) -> Result<Reply, Failure> {
+        self.turn.state.begin().await?;
         self.check_room()?;
+        match self.turn.next_logged() {
+            Some(Entry::Reply(reply, calls)) if matches!(reply.request, RequestId::Step(_)) => {
+                // It may call only what its own request offered.
+                let sent = self.turn.agent().session().read(|log| log.request_header().cloned());
+                sent.iter().for_each(|sent| self.offer_only(sent));
+                Ok(self.replayed(reply, calls))
+            }
+            Some(Entry::Noted(Memo {
+                kind: MemoKind::Request, failure: Some(failure), ..
+            })) => Err(failure),
+            None if self.is_open() => self.ask_model().await.inspect_err(|failure| {
+                self.turn.note(MemoKind::Request, Err(failure.clone()));
+            }),
+            _ => self.turn.state.halt(Halt::Diverged).await,
+        }
+    }
+
+    /// A step that is replayed may have ended long ago.
+    fn is_open(&self) -> bool {
+        !self.turn.resumed || self.turn.agent().session().read(dsh_session::Log::in_step)
+    }
+
+    fn offer_only(&mut self, other: &RequestHeader) {
+        self.header.tools.retain(|tool| other.tools.iter().any(|it| it.name == tool.name));
+    }
+
+    async fn ask_model(&mut self) -> Result<Reply, Failure> {
         let state = self.turn.state.clone();
         let (agent, mut settings) = (&state.agent, self.header.settings.clone());
         let mut carries_over = settings == self.turn.settings;
@@ -97,7 +143,7 @@ impl<'t> Step<'t> {
     }
 
     fn log_header(&self, settings: Settings) -> Result<Request, Failure> {
-        self.turn.check_live()?;
+        self.turn.state.check_live()?;
         let agent = self.turn.agent();
         let info = agent.services().models.describe(agent.context(), &settings.model);
         let context = info.map(|info| RequestContext {
@@ -122,8 +168,10 @@ impl<'t> Step<'t> {
     /// # Errors
     /// If it doesn't answer a side request of this session, or the step has a reply already.
     pub fn commit(&mut self, mut reply: Reply) -> Result<Reply, Failure> {
+        self.turn.state.check_live()?;
+        self.turn.state.log_noted()?;
         self.check_room()?;
-        let session = self.turn.agent().session();
+        let session = self.turn.agent().session().clone();
         let record = match reply.request {
             RequestId::Side(seq) => session.read(|log| log.get(seq).cloned()),
             RequestId::Step(_) => None,
@@ -134,19 +182,33 @@ impl<'t> Step<'t> {
             ));
         };
         // The reply may call only what both its own request and this step offered.
-        let offered = |name: &str| side.header.tools.iter().any(|tool| tool.name == name);
-        self.header.tools.retain(|tool| offered(&tool.name));
-        Arc::make_mut(&mut reply.message).id = MessageId::default();
-        let reply = log_reply(session, reply, LogEvent::AssistantMessage)?;
-        Ok(self.replied(reply))
+        self.offer_only(&side.header);
+        match self.turn.next_logged() {
+            Some(Entry::Reply(logged, calls)) if logged.request == reply.request => {
+                Ok(self.replayed(logged, calls))
+            }
+            None if self.is_open() => {
+                Arc::make_mut(&mut reply.message).id = MessageId::default();
+                Ok(self.replied(log_reply(&session, reply, LogEvent::AssistantMessage)?))
+            }
+            _ => {
+                self.turn.state.signal(Halt::Diverged);
+                Err(cancelled())
+            }
+        }
     }
 
     fn check_room(&self) -> Result<(), Failure> {
-        self.turn.check_live()?;
         match self.reply {
             Some(_) => Err(misuse("a step has one reply; open the next step, or use `side`")),
             None => Ok(()),
         }
+    }
+
+    fn replayed(&mut self, reply: Reply, calls: Calls) -> Reply {
+        self.turn.owes_calls = calls.began;
+        self.logged_calls = Some(calls);
+        self.replied(reply)
     }
 
     fn replied(&mut self, reply: Reply) -> Reply {
@@ -158,8 +220,9 @@ impl<'t> Step<'t> {
     /// Runs the calls of this step's reply through the [pipeline](mod@crate::tool), and returns their
     /// results in call order. A tool's failure is a result, not an error.
     ///
-    /// No call runs twice: if the future is dropped, those that had started are reported to the
-    /// model as having an unknown outcome.
+    /// If a call waits for an answer, the turn parks here: this never returns, and the loop is
+    /// [replayed](super#replay) later. If the future is dropped, calls that had started are treated as
+    /// after a crash.
     ///
     /// # Errors
     /// If the turn is cancelled, the store fails, or `reply` is not this step's.
@@ -167,11 +230,34 @@ impl<'t> Step<'t> {
         if self.reply.as_ref() != Some(&reply.message.id) {
             return Err(misuse("pass the reply that this step's `request` or `commit` returned"));
         }
-        let results = batch::run(&self.turn.state, Some(&self.header.tools)).await?;
+        self.turn.state.begin().await?;
+        self.turn.owes_calls = false;
+        let logged = self.logged_calls.take().map(|calls| (calls.results, calls.history));
+        let (mut results, history) = logged.map_or((Vec::new(), None), |it| (it.0, Some(it.1)));
+        match self.turn.journal.entries.front() {
+            Some((Entry::Noted(Memo { kind: MemoKind::Tools, failure: Some(failure), .. }), _)) => {
+                let failure = failure.clone();
+                self.turn.next_logged();
+                return Err(failure);
+            }
+            Some(_) => self.turn.journal.then = history.or(self.turn.journal.then.take()),
+            None => results.extend(self.run_calls().await?),
+        }
         if !results.is_empty() {
             self.turn.unanswered = !results.iter().any(|result| result.concludes);
         }
-        self.turn.check_live()?;
         Ok(results)
+    }
+
+    async fn run_calls(&mut self) -> Result<Vec<ToolReturned>, Failure> {
+        self.turn.journal.then = None;
+        let state = &self.turn.state;
+        let ran = batch::run(state, Mode::Run(&self.header.tools)).await;
+        let results = ran.inspect_err(|it| self.turn.note(MemoKind::Tools, Err(it.clone())))?;
+        state.check_live()?;
+        match results {
+            Some(results) => Ok(results),
+            None => state.halt(Halt::Ask).await,
+        }
     }
 }

@@ -38,7 +38,7 @@ async fn a_failed_creation_leaves_nothing() -> Result<()> {
     assert_fails(harness.agent("model").id("a").create().await, "provider/model");
     assert_fails(harness.agent(MODEL).id("a b").create().await, "session id");
     assert_eq!(Arc::strong_count(&probe), 1);
-    assert_eq!(harness.list_sessions(Filter::all()).await?, []);
+    assert_eq!(harness.list_sessions(Filter::all()).await?.sessions, []);
     let _agent = harness.agent(MODEL).id("a").create().await?;
     assert_eq!(notes.take(), ["created a"]);
     Ok(())

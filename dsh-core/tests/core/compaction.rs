@@ -8,6 +8,7 @@ use dsh_core::cordis::testing::check_plugin;
 use dsh_core::cordis::testing::proptest::prelude::*;
 use dsh_core::cordis::testing::proptest::strategy::Strategy as _;
 use dsh_core::cordis::testing::proptest::test_runner::RngSeed;
+use dsh_core::model::LlmStream;
 use dsh_core::model::{RequestError, Retry};
 use dsh_core::prelude::*;
 use dsh_core::session::event::Replacement;
@@ -220,13 +221,29 @@ async fn a_summary_that_fails_is_cut_off_or_is_no_smaller_loses_nothing_and_the_
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_prompt_waits_for_a_compaction_by_hand() -> Result<()> {
+    let model = model(10_000, || say("So far."));
+    let (harness, agent) = agent_with(&model, Compaction::new()).await?;
+    agent.run(words(50)).await?;
+    harness.context().on(|event: LlmStream, next: Next<LlmStream>| async move {
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        next.run(event).await
+    });
+    let (local, compaction) = (agent.local().ok_or("not local")?, Compaction::new());
+    let (compacted, ran) = tokio::join!(biased; compaction.compact(&local), agent.run("next"));
+    assert!(compacted? && ran?.is_completed());
+    assert_eq!(transcript(&agent).await?, [SUMMARY, "ok", "next", "ok"]);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
 async fn by_hand_it_needs_an_idle_agent_and_keeps_the_newest_message() -> Result<()> {
     let model = model(10_000, || say("So far."));
     let (harness, agent) = agent_with(&model, Compaction::new()).await?;
     let local = agent.local().ok_or("not local")?;
     let release = hold_steps(harness.context());
     let run = under_way(&agent, &words(50)).await?;
-    assert_fails(Compaction::new().compact(&local).await, "compact when the agent is idle");
+    assert_fails(Compaction::new().compact(&local).await, "try again when the agent is idle");
     release.cancel();
     run.await?;
     assert_eq!(

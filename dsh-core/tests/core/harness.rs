@@ -92,7 +92,12 @@ async fn sessions_are_listed_by_owner_and_deleted_once_closed() -> Result<()> {
     let ada = harness.agent(MODEL).owner("ada").open("one").await?;
     let _bob = harness.agent(MODEL).owner("bob").open("two").await?;
     let listed = harness.list_sessions(Filter::owned_by("ada")).await?;
-    assert_eq!(Vec::from_iter(listed.iter().map(|header| header.id.as_str())), ["one"]);
+    assert_eq!(
+        Vec::from_iter(
+            listed.sessions.iter().map(|info| &info.header).map(|header| header.id.as_str())
+        ),
+        ["one"]
+    );
     assert_fails(harness.delete_session("one").await, "is open");
     ada.dispose().await?;
     harness.delete_session("one").await?;
@@ -101,15 +106,15 @@ async fn sessions_are_listed_by_owner_and_deleted_once_closed() -> Result<()> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn shutdown_ends_turns_before_plugins_unload() -> Result<()> {
+async fn shutdown_stops_agents_before_plugins_unload() -> Result<()> {
     let Rig { harness, agent, .. } = Rig::new(echo()).await?;
     let run = under_way(&agent, "hang").await?;
     let (notes, session) = (Notes::default(), agent.local().unwrap().session().clone());
     let seen = notes.clone();
-    harness.context().defer(move || seen.add(session.log().in_turn()));
+    harness.context().defer(move || seen.add(session.append(Message::user("late")).is_ok()));
     harness.shutdown().await?;
     harness.shutdown().await?;
-    assert_eq!(run.await?.reason, BY_DISPOSAL);
+    assert_eq!(run.await?.reason, EndReason::Waiting);
     assert_eq!(notes.take(), ["false"]);
     assert!(harness.agent(MODEL).create().await.is_err());
     Ok(())

@@ -1,15 +1,22 @@
 //! Behaviour tests of `dsh-core`, through its public API.
 
 mod agents;
+mod asks;
 mod cancel;
 mod compaction;
 mod compile_errors;
+mod crash_kit;
+mod faulty;
+mod forks;
 mod harness;
 mod imports;
 mod inbox;
 mod lifecycles;
 mod loops;
+mod pausing;
 mod presets;
+mod random_lives;
+mod recovery;
 mod replay;
 mod requests;
 mod resume;

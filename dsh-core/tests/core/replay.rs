@@ -161,7 +161,7 @@ async fn retries_and_summaries_replay() -> Result<()> {
 
     assert_replays(&recording.file, &setup(recording.agent([]).await?).await?).await;
     let without_retries = recording.agent([]).await?.create().await?;
-    assert_fails(recording.replay().check(&without_retries).await, "step/end");
+    assert_fails(recording.replay().check(&without_retries).await, "turn/stop");
     Ok(())
 }
 

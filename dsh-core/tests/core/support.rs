@@ -7,10 +7,13 @@ use std::time::Duration;
 use dsh_core::cordis::CancelToken;
 use dsh_core::prelude::*;
 use dsh_core::session::event::CancelCause;
+use dsh_core::session::store::{MemoryStore, SessionStore};
 use dsh_core::session::{Log, LogEvent, Request};
 use dsh_core::testing::{ScriptedModel, ScriptedReply, say};
 use dsh_core::turn::PreStep;
 use parking_lot::Mutex;
+
+use crate::faulty::store_plugin;
 
 pub const MODEL: &str = "scripted/model";
 pub const BY_USER: EndReason = EndReason::Cancelled { cause: CancelCause::User };
@@ -32,6 +35,42 @@ pub fn echo() -> ScriptedModel {
 
 pub fn last_text(request: &Request) -> String {
     request.messages().last().map(|message| message.text()).unwrap_or_default()
+}
+
+/// Storage that outlives a harness, as a disk outlives a process.
+#[derive(Clone, Default)]
+pub struct Disk(pub MemoryStore);
+
+impl Disk {
+    /// With the first `len` records of `log`, as a crash would leave them.
+    pub async fn holding(log: &Log, len: u64) -> Result<Self> {
+        let (disk, part) = (Self::default(), log.prefix(len).ok_or("past the end")?);
+        let mut writer = disk.0.create(part.header().clone()).await?;
+        writer.append(part.records().cloned().collect(), part.state()).await?;
+        Ok(disk)
+    }
+
+    /// Cut after the last event of this type.
+    pub async fn cut_after(log: &Log, kind: &str) -> Result<Self> {
+        let last =
+            log.records().rfind(|record| record.event.kind() == kind).ok_or("no such event")?;
+        Self::holding(log, last.seq + 1).await
+    }
+
+    pub async fn start(&self, model: &ScriptedModel) -> Result<Harness> {
+        let store = store_plugin(self.0.clone());
+        Ok(Harness::builder().store(store).plugin(model.clone()).start().await?)
+    }
+}
+
+/// Makes `calls` when a user has spoken, and then says what their results were.
+pub fn calling(calls: ScriptedReply) -> ScriptedModel {
+    ScriptedModel::from_fn(move |request| {
+        let history = request.history().iter().rev();
+        let mut results: Vec<_> = history.map_while(|it| Some(it.tool_result()?.text())).collect();
+        results.reverse();
+        if results.is_empty() { calls.clone() } else { say(results.join(" | ")) }
+    })
 }
 
 pub async fn start(model: &ScriptedModel) -> Result<Harness> {
@@ -82,6 +121,18 @@ pub fn hold_steps(ctx: &Context) -> CancelToken {
         next.run(event).await
     });
     release
+}
+
+/// Plugin: asks for approval of each call of a tool whose name begins with `pay`.
+pub async fn ask_before_paying(ctx: Context) -> Result<()> {
+    ctx.on(|call: PreExecute| async move {
+        Ok(if call.name().starts_with("pay") { Verdict::ask("it costs") } else { Verdict::Allow })
+    });
+    Ok(())
+}
+
+pub fn count(log: &Log, kind: &str) -> usize {
+    log.records().filter(|record| record.event.kind() == kind).count()
 }
 
 pub async fn events(mut run: Run) -> Vec<RunEvent> {
@@ -162,5 +213,14 @@ impl Notes {
 
     pub fn take(&self) -> Vec<String> {
         std::mem::take(&mut self.0.lock())
+    }
+
+    /// A tool that notes its name each time it runs, and returns it.
+    pub fn tool(&self, name: &'static str) -> Tool {
+        let notes = self.clone();
+        Tool::new(name, "Does it.", move |_: NoArgs| async move {
+            notes.add(name);
+            Ok(name)
+        })
     }
 }

@@ -4,31 +4,40 @@
 //! Only `user/message`, `assistant/message` and `tool/result` add to the [`History`](crate::History),
 //! and only `history/replace` changes it.
 
+mod ask;
+mod attachment;
 mod history;
 mod inbox;
+mod memo;
 mod model;
 mod tool;
 mod turn;
 
 use std::sync::Arc;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, Deserializer};
 use serde::ser::SerializeStruct;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+pub use ask::{Answer, Answered, Ask, AskKind};
+pub use attachment::{Attachment, Content};
 pub use history::{HistoryEdit, Replacement};
 pub use inbox::{
     InboxAdded, InboxClaimed, InboxRemoved, InboxReplaced, PromptValues, Queue, Removal,
 };
+pub use memo::{Memo, MemoKind, Place};
 pub use model::{
     AssistantChunk, DeltaKind, Finish, HeaderChange, HeaderReason, Reply, RequestContext,
     RequestFailed, SideRequest,
 };
-pub use tool::{ToolOutcome, ToolProgress, ToolReturned};
-pub use turn::{CancelCause, EndReason, StepNumber, TurnEnd, TurnStart};
+pub use tool::{ToolDispatch, ToolOutcome, ToolProgress, ToolReturned, ToolStart};
+pub use turn::{
+    CancelCause, EndReason, Park, StepNumber, StepStart, TurnEnd, TurnPark, TurnRestart,
+    TurnResume, TurnStart,
+};
 
-use crate::{Message, ToolCall};
+use crate::Message;
 
 macro_rules! log_events {
     ($($(#[$doc:meta])* $variant:ident($payload:ty) = $kind:literal,)*) => {
@@ -61,10 +70,10 @@ macro_rules! log_events {
                 }
             }
 
-            pub(crate) fn from_data(kind: &str, data: Box<RawValue>) -> serde_json::Result<Self> {
+            pub(crate) fn from_data<'de, D: Deserializer<'de>>(kind: &str, data: D) -> Result<Self, D::Error> {
                 match kind {
-                    $($kind => serde_json::from_str(data.get()).map(Self::$variant),)*
-                    _ => Ok(Self::Custom(Custom { kind: kind.into(), data })),
+                    $($kind => Deserialize::deserialize(data).map(Self::$variant),)*
+                    _ => Ok(Self::Custom(Custom { kind: kind.into(), data: Deserialize::deserialize(data)? })),
                 }
             }
         }
@@ -74,10 +83,20 @@ macro_rules! log_events {
 log_events! {
     /// a turn begins.
     TurnStart(TurnStart) = "turn/start",
+    /// the open turn waits, with no process at work on it.
+    TurnPark(TurnPark) = "turn/park",
+    /// a parked turn is to go on, though nothing was answered.
+    TurnResume(TurnResume) = "turn/resume",
+    /// the open turn goes on under a loop that starts from its top. Replay begins here from now on.
+    TurnRestart(TurnRestart) = "turn/restart",
+    /// the open turn is to end for this reason, with no further request or call.
+    TurnStop(TurnEnd) = "turn/stop",
+    /// a result that a loop or a tool gets again when it is replayed.
+    Memo(Box<Memo>) = "turn/memo",
     /// a turn ends.
     TurnEnd(TurnEnd) = "turn/end",
     /// a step begins.
-    StepStart(StepNumber) = "step/start",
+    StepStart(StepStart) = "step/start",
     /// a step ends, with every call answered.
     StepEnd(StepNumber) = "step/end",
     /// input enters the history.
@@ -96,16 +115,24 @@ log_events! {
     AssistantMessage(Box<Reply>) = "assistant/message",
     /// the reply to a side request, which enters nothing.
     SideReply(Box<Reply>) = "side/reply",
-    /// a call enters the pipeline. Its tool may have run from here on.
-    ToolCall(ToolCall) = "tool/call",
+    /// a call enters the pipeline. Its tool may have run from here on, unless an approval is asked.
+    ToolCall(ToolDispatch) = "tool/call",
+    /// a call's tool is entered after an approval, or entered again.
+    ToolStart(ToolStart) = "tool/start",
+    /// a call waits for a person.
+    Ask(Box<Ask>) = "ask/opened",
+    /// that person has answered.
+    Answered(Box<Answered>) = "ask/answered",
     /// a running tool reports.
     ToolProgress(ToolProgress) = "tool/progress",
     /// a tool has finished, and its result can't enter the history yet.
-    ToolOutcome(ToolOutcome) = "tool/outcome",
+    ToolOutcome(Box<ToolOutcome>) = "tool/outcome",
     /// a call's result enters the history.
     ToolResult(ToolReturned) = "tool/result",
     /// parts of the history give way to other messages. The events that added them stay.
     HistoryEdit(HistoryEdit) = "history/replace",
+    /// content that stays in the store, and out of memory.
+    Attachment(Box<Attachment>) = "attachment",
     /// input is accepted.
     InboxAdded(InboxAdded) = "inbox/added",
     /// waiting input is edited.

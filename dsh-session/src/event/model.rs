@@ -3,6 +3,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::Place;
 use crate::{Failure, Message, ModelName, RequestHeader, RequestId, ToolCall, Usage};
 
 /// The data of `request/header`.
@@ -49,6 +50,9 @@ pub struct SideRequest {
     /// The messages that follow those.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub extra: Vec<Arc<Message>>,
+    /// Set if the turn's loop made it, which gets the reply again when it is replayed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub place: Option<Place>,
 }
 
 /// The data of `request/error`.

@@ -3,7 +3,31 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Block, CallId, ErrorCode, Message, ToolResult};
+use crate::{Block, CallId, ErrorCode, Message, ToolCall, ToolResult};
+
+/// The data of `tool/call`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ToolDispatch {
+    /// The call, as the model wrote it.
+    #[serde(flatten)]
+    pub call: ToolCall,
+    /// Whether its tool had declared that running it again is safe.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub repeatable: bool,
+}
+
+impl From<ToolCall> for ToolDispatch {
+    fn from(call: ToolCall) -> Self {
+        Self { call, repeatable: false }
+    }
+}
+
+/// The data of `tool/start`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ToolStart {
+    /// The call.
+    pub call: CallId,
+}
 
 /// The data of `tool/progress`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,7 +38,7 @@ pub struct ToolProgress {
     pub text: String,
 }
 
-/// The data of `tool/outcome`: what a tool returned, before any policy has seen it.
+/// The data of `tool/outcome`: what a tool returned.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ToolOutcome {
     /// The call.
@@ -33,6 +57,9 @@ pub struct ToolOutcome {
     /// Messages for the next step.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub context: Vec<Message>,
+    /// Whether the policies have had their say on it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reviewed: bool,
 }
 
 /// The data of `tool/result`.
@@ -63,6 +90,7 @@ impl ToolOutcome {
     /// A failed call, with `text` for the model.
     pub fn failed(call: CallId, code: ErrorCode, text: impl Into<String>) -> Self {
         let (content, context) = (vec![text.into().into()], Vec::new());
-        Self { call, content, error: Some(code), meta: Value::Null, concludes: false, context }
+        let (error, meta) = (Some(code), Value::Null);
+        Self { call, content, error, meta, concludes: false, context, reviewed: false }
     }
 }

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use crate::Failure;
+use crate::{Failure, MessageId};
 
 /// The data of `turn/start`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -13,9 +13,45 @@ pub struct TurnStart {
     pub loop_name: String,
     /// That loop's version.
     pub loop_version: u32,
+    /// The input that it is for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prompt: Option<MessageId>,
 }
 
-/// The data of `turn/end`.
+/// The data of `turn/restart`.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TurnRestart {
+    /// The loop that goes on.
+    #[serde(rename = "loop")]
+    pub loop_name: String,
+    /// That loop's version.
+    pub loop_version: u32,
+}
+
+/// The data of `turn/park`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TurnPark {
+    /// What it waits for.
+    pub why: Park,
+}
+
+/// Why a turn is parked.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Park {
+    /// It goes on when an [`Ask`](super::Ask) is answered.
+    Ask,
+    /// It goes on when it is told to.
+    Pause,
+}
+
+/// The data of `turn/resume`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TurnResume {}
+
+/// The data of `turn/stop` and `turn/end`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TurnEnd {
     /// The turn that ends.
@@ -24,7 +60,26 @@ pub struct TurnEnd {
     pub reason: EndReason,
 }
 
-/// The data of `step/start` and `step/end`.
+/// The data of `step/start`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StepStart {
+    /// The turn that the step is in.
+    pub turn: u32,
+    /// Counted from 1 in that turn.
+    pub step: u32,
+    /// How many `user/message`s follow it. If fewer do, the log was cut among them.
+    #[serde(default)]
+    pub inputs: usize,
+}
+
+impl StepStart {
+    /// Its number, and its turn's.
+    pub fn number(&self) -> StepNumber {
+        StepNumber { turn: self.turn, step: self.step }
+    }
+}
+
+/// A step's place in its session: the data of `step/end`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StepNumber {
     /// The turn that the step is in.
@@ -57,16 +112,22 @@ pub enum EndReason {
         /// By whom.
         cause: CancelCause,
     },
-    /// Its process stopped, and a later one closed it.
+    /// It was left unfinished, and a new prompt closed it.
     Interrupted,
-    /// The agent closed before the prompt's turn began. The prompt is still in the inbox, and runs
-    /// when the session is next opened and woken. No turn is logged with this.
+    /// It has not ended: it waits for an answer, is paused, is behind such a turn, or its agent
+    /// closed first. Only a prompt's outcome says this; no turn is logged with it.
     Waiting,
     /// It failed.
     Error {
         /// How.
         failure: Failure,
     },
+}
+
+impl From<CancelCause> for EndReason {
+    fn from(cause: CancelCause) -> Self {
+        Self::Cancelled { cause }
+    }
 }
 
 /// Who cancelled a turn.

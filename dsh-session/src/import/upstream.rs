@@ -9,9 +9,10 @@ use serde_json::Value;
 use super::upstream_file::decompress;
 use super::{ImportError, flag, parse, text};
 use crate::event::{
-    CancelCause, EndReason, Finish, HistoryEdit, Replacement, Reply, StepNumber, ToolOutcome,
-    ToolReturned, TurnEnd, TurnStart,
+    CancelCause, EndReason, Finish, HistoryEdit, Replacement, Reply, StepNumber, StepStart,
+    ToolOutcome, ToolReturned, TurnEnd, TurnStart,
 };
+use crate::store::TornRecord;
 use crate::{
     Block, ErrorCode, Failure, Image, Log, LogEvent, Message, Record, RequestId, Role,
     SessionHeader, SessionId, Source, ToolCall, ToolResult, Usage,
@@ -22,7 +23,8 @@ use crate::{
 ///
 /// Its turns, steps, messages and calls become ours, and derive the same history. Every other event is
 /// kept under its type with `upstream/` before it. Its preset is not kept, and its images become
-/// [missing](Image::Missing), since their bytes are not in the file. Of a torn end, the whole lines are kept.
+/// [missing](Image::Missing), since their bytes are not in the file. Of a torn end, the
+/// whole lines are kept, and [`Log::torn`] says what was not.
 ///
 /// # Errors
 /// If the file is damaged, of another version, or over 1 GiB once it is decompressed.
@@ -39,7 +41,13 @@ pub fn deepseek_harness(file: &[u8], id: SessionId) -> Result<Log, ImportError> 
     let mut importer = None;
     while let Some((number, line)) = lines.next() {
         let read = match (parse(line), &mut importer) {
-            (Err(error), Some(_)) if error.is_eof() && lines.peek().is_none() => break,
+            (Err(error), Some(Importer { log, .. }))
+                if error.is_eof() && lines.peek().is_none() =>
+            {
+                let place = format!("line {number}");
+                log.torn = Some(Arc::new(TornRecord { place, bytes: line.len() as u64 }));
+                break;
+            }
             (Err(error), _) => Err(error.to_string().replace(" at line 1 column ", " at column ")),
             (Ok(header), None) => {
                 Importer::new(&header, id.clone()).map(|new| importer = Some(new))
@@ -206,15 +214,18 @@ fn plain_event(kind: &str, data: &Value) -> Result<LogEvent, String> {
             turn: turn()?,
             loop_name: "upstream".into(),
             loop_version: 0,
+            prompt: None,
         }),
         "turn/end" => {
             LogEvent::TurnEnd(TurnEnd { turn: turn()?, reason: end_reason(&data["reason"])? })
         }
-        "step/start" => LogEvent::StepStart(step()?),
+        "step/start" => {
+            let StepNumber { turn, step } = step()?;
+            LogEvent::StepStart(StepStart { turn, step, inputs: 0 })
+        }
         "step/end" => LogEvent::StepEnd(step()?),
-        "tool/call" => LogEvent::ToolCall(tool_call(data, "callId")?),
-        _ => serde_json::value::to_raw_value(data)
-            .and_then(|data| LogEvent::from_data(&format!("upstream/{kind}"), data))
+        "tool/call" => LogEvent::ToolCall(tool_call(data, "callId")?.into()),
+        _ => LogEvent::from_data(&format!("upstream/{kind}"), data)
             .map_err(|error| error.to_string())?,
     })
 }

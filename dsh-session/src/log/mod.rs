@@ -1,22 +1,24 @@
 //! A log's records, and the state that is derived from them as they are appended.
 
+mod calls;
 mod inbox;
 mod rules;
+mod turn;
 
 use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 
+pub use calls::OpenCall;
 pub use inbox::{Inbox, Queued};
 pub use rules::LogError;
 pub(crate) use rules::{check_conversation, check_json};
+pub use turn::{OpenTurn, SessionState};
 
-use crate::event::{RequestContext, StepNumber, ToolOutcome};
+use crate::event::{RequestContext, StepNumber, TurnRestart};
 use crate::shared_list::SharedList;
-use crate::{
-    CallId, ErrorCode, History, LogEvent, Record, Request, RequestHeader, RequestId, SessionHeader,
-    ToolCall,
-};
+use crate::store::TornRecord;
+use crate::{CallId, History, LogEvent, Record, Request, RequestHeader, RequestId, SessionHeader};
 
 /// A valid log: its records, and what follows from them. It is a value; a [`Session`](crate::Session)
 /// is the writer of a stored one.
@@ -31,37 +33,14 @@ pub struct Log {
     request_context: Option<RequestContext>,
     /// The latest turn and its latest step, whether or not they are open.
     position: StepNumber,
-    in_turn: bool,
+    turn: Option<Box<OpenTurn>>,
     in_step: bool,
     open_calls: VecDeque<OpenCall>,
     /// The length of the history before the reply that made the open calls.
     settled: usize,
-}
-
-/// A call that has no result yet.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct OpenCall {
-    /// The call.
-    pub call: ToolCall,
-    /// Whether its `tool/call` is logged, so that its tool may have run.
-    pub dispatched: bool,
-    /// What its tool returned, if that is logged.
-    pub outcome: Option<ToolOutcome>,
-}
-
-impl OpenCall {
-    /// What the model is told when the turn ends without this call's result.
-    pub fn abandoned(&self) -> ToolOutcome {
-        let (code, text) = if self.dispatched {
-            let text = "The turn was interrupted, and the outcome of this call is unknown. \
-                        Check for its side effects before you try it again.";
-            (ErrorCode::ToolOutcomeUnknown, text)
-        } else {
-            (ErrorCode::ToolNotStarted, "The turn ended before this call started. It did not run.")
-        };
-        ToolOutcome::failed(self.call.id.clone(), code, text)
-    }
+    /// The sequence number of the latest reply.
+    replied_at: u64,
+    pub(crate) torn: Option<Arc<TornRecord>>,
 }
 
 impl Log {
@@ -75,10 +54,12 @@ impl Log {
             request_header: None,
             request_context: None,
             position: StepNumber { turn: 0, step: 0 },
-            in_turn: false,
+            turn: None,
             in_step: false,
             open_calls: VecDeque::new(),
             settled: 0,
+            replied_at: 0,
+            torn: None,
         }
     }
 
@@ -89,50 +70,92 @@ impl Log {
     pub fn push(&mut self, record: impl Into<Arc<Record>>) -> Result<(), LogError> {
         let record = record.into();
         self.check(&record)?;
-        self.apply(&record.event);
+        self.apply(&record);
         self.records.push(record);
         Ok(())
     }
 
-    fn apply(&mut self, event: &LogEvent) {
+    fn apply(&mut self, record: &Arc<Record>) {
+        let event = &record.event;
         self.inbox.apply(event);
+        self.history.apply(event);
+        if let Some(turn) = &mut self.turn {
+            turn.apply(record, &self.history);
+        }
         match event {
             LogEvent::TurnStart(start) => {
-                (self.position, self.in_turn) = (StepNumber { turn: start.turn, step: 0 }, true);
+                self.position = StepNumber { turn: start.turn, step: 0 };
+                let (loop_name, loop_version) = (start.loop_name.clone(), start.loop_version);
+                let prompt = start.prompt.as_ref().and_then(|id| self.inbox.get(id)).cloned();
+                let base = (record.seq, self.history.clone());
+                let turn = OpenTurn::new(TurnRestart { loop_name, loop_version }, prompt, base);
+                self.turn = Some(Box::new(turn));
             }
-            LogEvent::TurnEnd(_) => self.in_turn = false,
-            LogEvent::StepStart(step) => (self.position, self.in_step) = (*step, true),
+            LogEvent::TurnEnd(_) => self.turn = None,
+            LogEvent::StepStart(step) => (self.position, self.in_step) = (step.number(), true),
             LogEvent::StepEnd(_) => self.in_step = false,
             LogEvent::RequestHeader(change) => self.request_header = Some(change.header.clone()),
             LogEvent::RequestContext(context) => self.request_context = Some(context.clone()),
-            LogEvent::HistoryEdit(edit) => self.history = self.history.replaced(&edit.replacements),
-            LogEvent::UserMessage(message) => self.history.push(message.clone()),
-            LogEvent::AssistantMessage(reply) if !reply.message.content.is_empty() => {
-                self.history.push(reply.message.clone());
-                let open = |call: &ToolCall| OpenCall {
-                    call: call.clone(),
-                    dispatched: false,
-                    outcome: None,
-                };
-                self.open_calls.extend(reply.tool_calls().map(open));
+            LogEvent::AssistantMessage(reply) => {
+                self.replied_at = record.seq;
+                self.open_calls.extend(reply.tool_calls().map(OpenCall::new));
             }
-            LogEvent::ToolCall(call) => self.edit_call(&call.id, |open| open.dispatched = true),
-            LogEvent::ToolOutcome(outcome) => {
-                self.edit_call(&outcome.call, |open| open.outcome = Some(outcome.clone()));
+            LogEvent::ToolResult(_) => drop(self.open_calls.pop_front()),
+            _ => {
+                if let Some(at) = self.call_of(event) {
+                    self.open_calls[at].apply(record);
+                }
             }
-            LogEvent::ToolResult(result) => {
-                self.history.push(result.message.clone());
-                self.open_calls.pop_front();
-            }
-            _ => {}
         }
         if self.open_calls.is_empty() {
             self.settled = self.history.len();
         }
     }
 
-    fn edit_call(&mut self, id: &CallId, edit: impl FnOnce(&mut OpenCall)) {
-        self.open_calls.iter_mut().find(|open| open.call.id == *id).map(edit);
+    /// The position of the open call that `event` is about.
+    fn call_of(&self, event: &LogEvent) -> Option<usize> {
+        let id = match event {
+            LogEvent::ToolCall(dispatch) => &dispatch.call.id,
+            LogEvent::ToolStart(start) => &start.call,
+            LogEvent::ToolProgress(progress) => &progress.call,
+            LogEvent::ToolOutcome(outcome) => &outcome.call,
+            LogEvent::Memo(memo) => memo.call.as_ref()?,
+            LogEvent::Ask(ask) => &ask.call.id,
+            LogEvent::Answered(answered) => {
+                return self.open_calls.iter().position(|open| open.has_asked(&answered.ask));
+            }
+            _ => return None,
+        };
+        self.open_calls.iter().position(|open| open.call.id == *id)
+    }
+
+    /// The log as it was when it had `len` records. It shares them, and takes constant time if that is
+    /// all of them; otherwise it goes through them once.
+    pub fn prefix(&self, len: u64) -> Option<Self> {
+        if len == self.len() {
+            return Some(self.clone());
+        }
+        let mut then = Self::new(self.header.clone());
+        for seq in 0..len {
+            let record = self.get(seq)?;
+            then.apply(record);
+            then.records.push(record.clone());
+        }
+        Some(then)
+    }
+
+    pub(crate) fn with_header(self, header: Arc<SessionHeader>) -> Self {
+        Self { header, torn: None, ..self }
+    }
+
+    /// Whether it has open calls that the session which it was forked from has too.
+    pub(crate) fn has_inherited_calls(&self) -> bool {
+        !self.open_calls.is_empty() && self.replied_at < self.header.shared_len()
+    }
+
+    /// The half-written last record that was left out when this log was read, if there was one.
+    pub fn torn(&self) -> Option<&TornRecord> {
+        self.torn.as_deref()
     }
 
     /// The session's fixed header.
@@ -195,11 +218,6 @@ impl Log {
         self.position
     }
 
-    /// Whether the latest turn has yet to end.
-    pub fn in_turn(&self) -> bool {
-        self.in_turn
-    }
-
     /// Whether the latest step has yet to end.
     pub fn in_step(&self) -> bool {
         self.in_step
@@ -208,6 +226,11 @@ impl Log {
     /// The calls that have no result yet, in the model's order.
     pub fn open_calls(&self) -> impl ExactSizeIterator<Item = &OpenCall> {
         self.open_calls.iter()
+    }
+
+    /// The call with this id, if it has no result yet.
+    pub fn open_call(&self, id: &CallId) -> Option<&OpenCall> {
+        self.open_calls.iter().find(|open| open.call.id == *id)
     }
 
     /// The request that the history and the latest header make now.
@@ -241,10 +264,7 @@ impl Log {
             RequestId::Step(len) => len,
             RequestId::Side(seq) => seq.checked_add(1)?,
         };
-        let mut then = Self::new(self.header.clone());
-        for seq in 0..len {
-            then.push(self.get(seq)?.clone()).ok()?;
-        }
+        let then = self.prefix(len)?;
         match id {
             RequestId::Step(_) => then.next_request().ok(),
             RequestId::Side(_) => then.last_side_request(),
@@ -277,7 +297,9 @@ impl Clone for Log {
             inbox: self.inbox.clone(),
             request_header: self.request_header.clone(),
             request_context: self.request_context.clone(),
+            turn: self.turn.clone(),
             open_calls: self.open_calls.clone(),
+            torn: self.torn.clone(),
             ..*self
         }
     }

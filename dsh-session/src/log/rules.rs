@@ -7,8 +7,11 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::Log;
-use crate::event::{AssistantChunk, HistoryEdit, SideRequest, StepNumber};
+use super::{Log, OpenCall};
+use crate::event::{
+    Answer, Answered, Ask, AskKind, AssistantChunk, Attachment, HistoryEdit, SideRequest,
+    StepNumber,
+};
 use crate::{Block, CallId, ErrorCode, Failure, LogEvent, Message, Record, RequestHeader, Role};
 
 /// JSON readers stop at 128 levels, and a record's envelope takes some of those.
@@ -71,24 +74,39 @@ impl Log {
         }
     }
 
-    fn open_call(&self, id: &CallId) -> Checked {
-        let open = self.open_calls.iter().any(|open| open.call.id == *id);
-        if open { Ok(()) } else { Err(format!("no call `{id}` is waiting for a result")) }
+    /// The open call that `event` is about.
+    fn subject(&self, event: &LogEvent) -> Result<&OpenCall, String> {
+        let open = self.call_of(event).map(|at| &self.open_calls[at]);
+        open.ok_or_else(|| "its call is not waiting for a result".to_owned())
+    }
+
+    fn dispatched(&self, event: &LogEvent) -> Checked {
+        require(self.subject(event)?.dispatched, "its call has no `tool/call`")
     }
 
     fn check_event(&self, event: &LogEvent) -> Checked {
         let StepNumber { turn, step } = self.position;
         let in_step = || require(self.in_step, "no step is open");
-        let between_steps = || {
-            require(self.in_turn, "no turn is open")?;
-            require(!self.in_step, "a step is open")
+        let in_turn = || require(self.in_turn(), "no turn is open");
+        let between_steps = || in_turn().and_then(|()| require(!self.in_step, "a step is open"));
+        let going_on = || {
+            let stopped = self.open_turn().is_some_and(|turn| turn.stop.is_some());
+            in_turn().and_then(|()| require(!stopped, "the turn is stopped"))
         };
         let numbered = |holds| require(holds, "it has the wrong number");
         match event {
             LogEvent::TurnStart(start) => {
-                require(!self.in_turn, "a turn is open")?;
+                require(!self.in_turn(), "a turn is open")?;
+                start.prompt.iter().try_for_each(|id| self.waiting(id))?;
                 numbered(start.turn.checked_sub(1) == Some(turn))
             }
+            LogEvent::TurnPark(_) | LogEvent::TurnResume(_) => going_on(),
+            LogEvent::TurnRestart(_) => between_steps(),
+            LogEvent::TurnStop(stop) => going_on().and_then(|()| numbered(stop.turn == turn)),
+            LogEvent::Memo(memo) if memo.call.is_some() => {
+                self.dispatched(event).and_then(|()| check_json(&memo.value))
+            }
+            LogEvent::Memo(memo) => in_turn().and_then(|()| check_json(&memo.value)),
             LogEvent::TurnEnd(end) => between_steps().and_then(|()| numbered(end.turn == turn)),
             LogEvent::StepStart(next) => {
                 between_steps()?;
@@ -114,14 +132,22 @@ impl Log {
                 check_reply(&reply.message)
             }
             LogEvent::SideReply(reply) => check_reply(&reply.message),
-            LogEvent::ToolCall(call) => {
-                self.open_call(&call.id)?;
-                let same = self.open_calls.iter().any(|open| open.call == *call);
-                require(same, "it differs from the model's call")
+            LogEvent::ToolCall(dispatch) => {
+                let open = self.subject(event)?;
+                require(!open.dispatched, "the call has one already")?;
+                require(open.call == dispatch.call, "it differs from the model's call")
             }
-            LogEvent::ToolProgress(progress) => self.open_call(&progress.call),
+            LogEvent::ToolStart(_) => self.dispatched(event),
+            LogEvent::Ask(ask) => {
+                self.dispatched(event).and_then(|()| self.check_ask(ask, self.subject(event)?))
+            }
+            LogEvent::Answered(answered) => self.check_answer(answered),
+            LogEvent::Attachment(attachment) => {
+                require(attachment.bytes <= Attachment::MAX_BYTES, "it is larger than 64 MiB")
+            }
+            LogEvent::ToolProgress(_) => self.subject(event).map(drop),
             LogEvent::ToolOutcome(outcome) => {
-                self.open_call(&outcome.call)?;
+                self.subject(event)?;
                 outcome.context.iter().try_for_each(check_input)?;
                 check_content(&outcome.content).and_then(|()| check_json(&outcome.meta))
             }
@@ -138,7 +164,7 @@ impl Log {
                 self.waiting(&replaced.message.id).and_then(|()| check_input(&replaced.message))
             }
             LogEvent::InboxClaimed(claim) => {
-                require(self.in_turn, "no turn is open")?;
+                in_turn()?;
                 let mut ids = HashSet::new();
                 require(claim.ids.iter().all(|id| ids.insert(id)), "it claims a message twice")?;
                 claim.ids.iter().try_for_each(|id| self.waiting(id))
@@ -160,14 +186,35 @@ impl Log {
         if waiting { Ok(()) } else { Err(format!("no message `{id}` is waiting in the inbox")) }
     }
 
+    fn check_ask(&self, ask: &Ask, open: &OpenCall) -> Checked {
+        require(open.call == ask.call, "its call differs from the model's")?;
+        require(open.ask(&ask.kind).is_none(), "the call has asked that already")?;
+        require(!self.open_calls().any(|open| open.has_asked(&ask.id)), "its id is taken")?;
+        check_json(&ask.details)
+    }
+
+    fn check_answer(&self, Answered { ask: id, answer }: &Answered) -> Checked {
+        let ask = self.asks().find(|ask| ask.id == *id);
+        let gone = || format!("`{id}` is not waiting; it was answered already, or its turn ended");
+        match (&ask.ok_or_else(gone)?.kind, answer) {
+            (AskKind::Approval, Answer::Replied { .. }) => {
+                Err(format!("`{id}` is an approval; approve or reject it"))
+            }
+            (AskKind::Question { .. }, Answer::Approved { .. }) => {
+                Err(format!("`{id}` is a question; reply to it or reject it"))
+            }
+            (_, Answer::Replied { value, .. }) => check_json(value),
+            _ => Ok(()),
+        }
+    }
+
     fn check_edit(&self, edit: &HistoryEdit) -> Checked {
         let ends = edit.replacements.iter().flat_map(|it| [it.range.start, it.range.end]);
         require(
             ends.chain([self.history.len()]).is_sorted(),
             "its ranges overlap, or are past the history",
         )?;
-        let edited = self.history.replaced(&edit.replacements);
-        check_conversation(edited.iter()).map_err(|(_, why)| why)
+        check_conversation(self.history.replaced(&edit.replacements)).map_err(|(_, why)| why)
     }
 
     fn check_side(&self, side: &SideRequest) -> Checked {

@@ -1,11 +1,13 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Filter, LogWriter, SessionStore, StoreError};
-use crate::{Log, Record, SessionHeader, SessionId};
+use super::{Filter, LogWriter, SessionInfo, SessionStore, StoreError};
+use crate::shared_list::SharedList;
+use crate::{Owner, Record, SessionHeader, SessionId, SessionState};
 
 /// Keeps sessions in memory, until they are deleted or the last clone of the store is dropped.
 ///
@@ -15,24 +17,39 @@ pub struct MemoryStore {
     sessions: Arc<Mutex<HashMap<SessionId, Arc<Mutex<Stored>>>>>,
 }
 
-#[derive(Debug)]
 struct Stored {
-    header: Arc<SessionHeader>,
-    records: Vec<Arc<Record>>,
+    info: SessionInfo,
+    records: SharedList<Arc<Record>>,
     has_writer: bool,
 }
 
-impl Stored {
-    fn log(&self) -> Result<Log, StoreError> {
-        let mut log = Log::new(self.header.clone());
-        self.records.iter().try_for_each(|record| log.push(record.clone()))?;
-        Ok(log)
+impl fmt::Debug for Stored {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.info.fmt(f)
     }
 }
 
 struct Writer(Arc<Mutex<Stored>>);
 
 impl MemoryStore {
+    fn get(&self, id: &SessionId) -> Result<Arc<Mutex<Stored>>, StoreError> {
+        self.sessions.lock().get(id).cloned().ok_or_else(|| StoreError::NotFound(id.clone()))
+    }
+
+    fn insert(
+        &self,
+        info: SessionInfo,
+        records: SharedList<Arc<Record>>,
+    ) -> Result<Box<dyn LogWriter>, StoreError> {
+        match self.sessions.lock().entry(info.header.id.clone()) {
+            Entry::Occupied(taken) => Err(StoreError::Exists(taken.key().clone())),
+            Entry::Vacant(place) => {
+                let stored = Stored { info, records, has_writer: true };
+                Ok(Box::new(Writer(place.insert(Arc::new(Mutex::new(stored))).clone())))
+            }
+        }
+    }
+
     /// Becomes the writer, with the table locked so that no deletion comes between.
     fn lock(&self, id: &SessionId) -> Result<Writer, StoreError> {
         let sessions = self.sessions.lock();
@@ -47,35 +64,51 @@ impl MemoryStore {
 #[async_trait::async_trait]
 impl SessionStore for MemoryStore {
     async fn create(&self, header: Arc<SessionHeader>) -> Result<Box<dyn LogWriter>, StoreError> {
-        match self.sessions.lock().entry(header.id.clone()) {
-            Entry::Occupied(_) => Err(StoreError::Exists(header.id.clone())),
-            Entry::Vacant(place) => {
-                let stored = Stored { header, records: Vec::new(), has_writer: true };
-                Ok(Box::new(Writer(place.insert(Arc::new(Mutex::new(stored))).clone())))
-            }
-        }
+        self.insert(SessionInfo::new(header, SessionState::Idle), SharedList::default())
     }
 
-    async fn open(&self, id: SessionId) -> Result<(Log, Box<dyn LogWriter>), StoreError> {
-        let writer = self.lock(&id)?;
-        let log = writer.0.lock().log();
-        Ok((log?, Box::new(writer)))
+    async fn fork(
+        &self,
+        source: Arc<SessionHeader>,
+        header: Arc<SessionHeader>,
+        state: SessionState,
+    ) -> Result<Box<dyn LogWriter>, StoreError> {
+        let stored = self.get(&source.id)?;
+        let stored = stored.lock();
+        stored.info.check_source(&source, &header)?;
+        let mut records = stored.records.clone();
+        drop(stored);
+        records.truncate(header.shared_len() as usize);
+        self.insert(SessionInfo::new(header, state), records)
     }
 
-    async fn read(&self, id: SessionId) -> Result<Log, StoreError> {
-        let stored = self.sessions.lock().get(&id).cloned();
-        stored.ok_or(StoreError::NotFound(id))?.lock().log()
+    async fn writer(&self, id: SessionId) -> Result<Box<dyn LogWriter>, StoreError> {
+        Ok(Box::new(self.lock(&id)?))
     }
 
-    async fn header(&self, id: SessionId) -> Result<Arc<SessionHeader>, StoreError> {
-        let header = self.sessions.lock().get(&id).map(|stored| stored.lock().header.clone());
-        header.ok_or(StoreError::NotFound(id))
+    async fn info(&self, id: SessionId) -> Result<SessionInfo, StoreError> {
+        Ok(self.get(&id)?.lock().info.clone())
     }
 
-    async fn list(&self, filter: Filter) -> Result<Vec<Arc<SessionHeader>>, StoreError> {
+    async fn read_from(
+        &self,
+        id: SessionId,
+        from: u64,
+        limit: usize,
+    ) -> Result<Vec<Arc<Record>>, StoreError> {
+        let records = self.get(&id)?.lock().records.clone();
+        let rest = records.range(usize::try_from(from).unwrap_or(usize::MAX)..usize::MAX);
+        Ok(rest.take(limit).map(|it| it.without_content().unwrap_or_else(|| it.clone())).collect())
+    }
+
+    async fn record(&self, id: SessionId, seq: u64) -> Result<Option<Arc<Record>>, StoreError> {
+        Ok(self.get(&id)?.lock().records.get(usize::try_from(seq).unwrap_or(usize::MAX)).cloned())
+    }
+
+    async fn list(&self, filter: Filter) -> Result<Vec<SessionInfo>, StoreError> {
         let sessions = self.sessions.lock();
-        let headers = sessions.values().map(|stored| stored.lock().header.clone());
-        Ok(headers.filter(|header| filter.matches(header)).collect())
+        let headers = sessions.values().map(|stored| stored.lock().info.header.clone());
+        Ok(filter.page(headers, |header| Some(sessions.get(&header.id)?.lock().info.clone())))
     }
 
     async fn delete(&self, id: SessionId) -> Result<(), StoreError> {
@@ -83,14 +116,36 @@ impl SessionStore for MemoryStore {
         self.sessions.lock().remove(&id);
         Ok(())
     }
+
+    async fn erase(&self, owner: Owner) -> Result<u64, StoreError> {
+        let (mut sessions, mut open) = (self.sessions.lock(), None);
+        let erased = sessions.extract_if(|id, stored| {
+            let stored = stored.lock();
+            let owned = stored.info.header.owner.as_ref() == Some(&owner);
+            if owned && stored.has_writer {
+                open = Some(id.clone());
+            }
+            owned && !stored.has_writer
+        });
+        let count = erased.count() as u64;
+        open.map_or(Ok(count), |id| Err(StoreError::Locked(id)))
+    }
 }
 
 #[async_trait::async_trait]
 impl LogWriter for Writer {
-    async fn append(&mut self, records: Vec<Arc<Record>>) -> Result<(), StoreError> {
-        let mut stored = self.0.lock();
-        let len = stored.records.len() as u64;
-        stored.records.extend(records.into_iter().filter(|record| record.seq >= len));
+    async fn append(
+        &mut self,
+        new: Vec<Arc<Record>>,
+        state: SessionState,
+    ) -> Result<(), StoreError> {
+        let Stored { info, records, .. } = &mut *self.0.lock();
+        for record in new {
+            if record.seq == info.len {
+                (info.len, info.updated_at, info.state) = (record.seq + 1, record.time, state);
+                records.push(record);
+            }
+        }
         Ok(())
     }
 }

@@ -57,9 +57,9 @@ fn every_event() -> Vec<LogEvent> {
         }),
         parsed("assistant/chunk", chunk),
         reply(answer),
-        LogEvent::ToolCall(call("c")),
+        LogEvent::ToolCall(call("c").into()),
         LogEvent::ToolProgress(ToolProgress { call: "c".into(), text: "half".into() }),
-        LogEvent::ToolOutcome(failed),
+        LogEvent::ToolOutcome(failed.into()),
         LogEvent::SideRequest(side(0..1, vec![Message::context("titles", "Name it.")])),
         LogEvent::SideReply(title.into()),
         LogEvent::ToolResult(returned),
@@ -83,7 +83,59 @@ fn every_event() -> Vec<LogEvent> {
         messages: vec![Message::context("compaction", "So far.").into()],
     }];
     events.push(LogEvent::HistoryEdit(HistoryEdit { by: "summarise".into(), replacements }));
+    events.extend(recovery());
     events
+}
+
+/// A turn that parks twice, goes on under another loop, and is stopped.
+fn recovery() -> Vec<LogEvent> {
+    let start =
+        TurnStart { turn: 8, loop_name: "plan".into(), loop_version: 2, prompt: Some("p".into()) };
+    let place = Place { step: 1, nth: 2 };
+    let memo = Memo {
+        kind: MemoKind::Value,
+        call: None,
+        key: "k".into(),
+        place,
+        value: json!([1]),
+        failure: None,
+    };
+    let failure = Some(Failure::new(ErrorCode::Interrupted, "cut"));
+    let of_tool = Memo { call: Some("d".into()), value: json!(null), failure, ..memo.clone() };
+    let ask = |id: &str, kind| Ask::new(id.into(), call("d"), kind, "Sure?");
+    let question = |nth| AskKind::Question { key: "colour".into(), nth };
+    let mut with_details = ask("q0", question(0));
+    with_details.details = json!(["red"]);
+    let answered =
+        |ask: &str, answer| LogEvent::Answered(Answered { ask: ask.into(), answer }.into());
+    vec![
+        added("p"),
+        LogEvent::TurnStart(start),
+        LogEvent::StepStart(StepStart { turn: 8, step: 1, inputs: 1 }),
+        user("Pay."),
+        LogEvent::Memo(memo.into()),
+        LogEvent::SideRequest(SideRequest { place: Some(place), ..side(0..1, vec![]) }),
+        reply(calling(&["d"])),
+        LogEvent::ToolCall(ToolDispatch { call: call("d"), repeatable: true }),
+        LogEvent::Ask(ask("a", AskKind::Approval).into()),
+        LogEvent::TurnPark(TurnPark { why: Park::Ask }),
+        answered("a", Answer::approve("ada")),
+        LogEvent::ToolStart(ToolStart { call: "d".into() }),
+        LogEvent::Memo(of_tool.into()),
+        LogEvent::Ask(with_details.into()),
+        answered("q0", Answer::reply("ada", "red")),
+        LogEvent::Ask(ask("q1", question(1)).into()),
+        answered("q1", Answer::reject("bob", "enough")),
+        LogEvent::Attachment(Attachment::text("d", "long").into()),
+        LogEvent::Attachment(Attachment::binary("logo", "image/png", b"\x89PNG").into()),
+        LogEvent::ToolOutcome(ToolOutcome { reviewed: true, ..outcome("d") }.into()),
+        result("d"),
+        step_end(8, 1),
+        LogEvent::TurnPark(TurnPark { why: Park::Pause }),
+        LogEvent::TurnResume(TurnResume {}),
+        LogEvent::TurnRestart(TurnRestart { loop_name: "plan".into(), loop_version: 3 }),
+        LogEvent::TurnStop(TurnEnd { turn: 8, reason: EndReason::Interrupted }),
+    ]
 }
 
 #[tokio::test]
@@ -99,12 +151,48 @@ async fn every_event_is_written_as_in_the_golden_file_and_read_back_equal() {
     let folder = tempfile::tempdir().unwrap();
     let store = JsonlStore::new(folder.path(), session.world.root.runtime().clone());
     let mut writer = store.create(header.clone().into()).await.unwrap();
-    writer.append(written.iter().cloned().map(Arc::new).collect()).await.unwrap();
+    writer
+        .append(written.iter().cloned().map(Arc::new).collect(), session.log().state())
+        .await
+        .unwrap();
 
     let text = std::fs::read_to_string(store.path(&id("s"))).unwrap();
     assert!(text.lines().eq(GOLDEN.lines()), "the format changed to:\n{text}");
-    let read = store.read(id("s")).await.unwrap();
+    let read = Log::read_jsonl(store.path(&id("s"))).unwrap();
     assert_eq!((&**read.header(), records(&read)), (&header, written));
+}
+
+#[tokio::test]
+async fn a_fork_is_written_as_in_its_golden_file_and_linked_to_its_source() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = JsonlStore::new(folder.path(), Arc::new(cordis::TokioRuntime::current().unwrap()));
+    std::fs::write(store.path(&id("s")), GOLDEN).unwrap();
+    let mut header = SessionHeader::new(id("f"));
+    (header.created_at, header.owner) = (2000, Some("ada".into()));
+    (header.parent, header.depth) = (Some(id("s")), 1);
+    header.forked_from = Some(ForkPoint { session: id("s"), len: 6 });
+    let source = store.read(id("s")).await.unwrap();
+    let state = SessionState::Unfinished;
+    let mut writer = store.fork(source.header().clone(), header.into(), state).await.unwrap();
+    let own = Arc::new(Record { seq: 6, time: 2001, event: turn_end(1) });
+    writer.append(vec![own.clone()], SessionState::Idle).await.unwrap();
+
+    let text = |path| std::fs::read_to_string(folder.path().join(path)).unwrap();
+    assert_eq!(text("f.jsonl"), include_str!("fork.jsonl"));
+    assert_eq!(text("forks/f/6.jsonl"), GOLDEN);
+    let fork = store.read(id("f")).await.unwrap();
+    assert!(fork.records().eq(source.records().take(6).chain([&own])));
+}
+
+#[test]
+fn the_order_of_a_records_keys_is_free_and_none_may_come_twice() {
+    let read = |line: &str| serde_json::from_str::<Record>(line).map_err(|it| it.to_string());
+    let sorted = r#"{"data":{"step":1,"turn":1},"seq":0,"time":5,"type":"step/end"}"#;
+    assert_eq!(read(sorted), Ok(Record { seq: 0, time: 5, event: step_end(1, 1) }));
+    for extra in [r#""seq":1"#, r#""type":"a""#, r#""data":{"step":2,"turn":1}"#] {
+        let twice = format!("{},{extra}}}", &sorted[..sorted.len() - 1]);
+        assert!(read(&twice).unwrap_err().contains("given twice"), "{twice}");
+    }
 }
 
 #[test]

@@ -44,7 +44,8 @@ impl Disk {
 
     async fn listed(&self) -> Vec<String> {
         let headers = self.world.sessions.list(&self.world.root, Filter::all()).await.unwrap();
-        let mut ids: Vec<_> = headers.iter().map(|header| header.id.to_string()).collect();
+        let mut ids: Vec<_> =
+            headers.sessions.iter().map(|info| info.header.id.to_string()).collect();
         ids.sort();
         ids
     }
@@ -146,7 +147,7 @@ async fn someone_elses_file_is_neither_listed_nor_overwritten() {
 async fn a_copied_file_never_passes_for_the_session_of_its_new_name() {
     let disk = Disk::new().await;
     fs::write(disk.folder.path().join("copy.jsonl"), GOLDEN).unwrap();
-    let header = disk.world.sessions.header(&disk.world.root, &id("copy")).await;
+    let header = disk.world.sessions.info(&disk.world.root, &id("copy")).await;
     assert!(matches!(header, Err(StoreError::Damaged { .. })), "{header:?}");
     assert!(matches!(disk.world.open("copy").await, Err(StoreError::Damaged { .. })));
     assert_eq!(disk.listed().await, [""; 0]);
@@ -213,7 +214,7 @@ async fn places_that_take(value: Value) -> Vec<bool> {
         takes(reply(assistant(vec![opaque]))),
     ];
     append(&session, [reply(calling(&["a"]))]);
-    taken.push(takes(LogEvent::ToolOutcome(outcome.clone())));
+    taken.push(takes(LogEvent::ToolOutcome(outcome.clone().into())));
     taken.push(takes(LogEvent::ToolResult(outcome.into())));
     session.close().await.unwrap();
     assert_eq!(records(&disk.world.read("s").await.unwrap()), records(&session.log()));

@@ -72,12 +72,12 @@ async fn nothing_comes_between_a_call_and_its_result() {
 
 #[tokio::test]
 async fn results_answer_open_calls_in_order_and_once() {
-    let (log, unknown) = (with_open_calls().await, "no call `a` is waiting for a result");
+    let (log, unknown) = (with_open_calls().await, "its call is not waiting for a result");
     refuses(&log, result("b"), "it doesn't answer the first open call");
     append(&log, [result("a")]);
     refuses(&log, result("a"), "it doesn't answer the first open call");
-    refuses(&log, LogEvent::ToolCall(call("a")), unknown);
-    refuses(&log, LogEvent::ToolOutcome(outcome("a")), unknown);
+    refuses(&log, LogEvent::ToolCall(call("a").into()), unknown);
+    refuses(&log, LogEvent::ToolOutcome(outcome("a").into()), unknown);
     refuses(&log, parsed("tool/progress", r#"{"call":"a","text":""}"#), unknown);
     let mut plain = ToolReturned::from(outcome("b"));
     plain.message = input("", "not a result");
@@ -88,8 +88,8 @@ async fn results_answer_open_calls_in_order_and_once() {
 #[tokio::test]
 async fn a_dispatch_is_of_the_call_that_the_model_made() {
     let (log, why) = (with_open_calls().await, "it differs from the model's call");
-    refuses(&log, LogEvent::ToolCall(ToolCall { name: "other".into(), ..call("a") }), why);
-    refuses(&log, LogEvent::ToolCall(ToolCall { arguments: "[]".into(), ..call("a") }), why);
+    refuses(&log, LogEvent::ToolCall(ToolCall { name: "other".into(), ..call("a") }.into()), why);
+    refuses(&log, LogEvent::ToolCall(ToolCall { arguments: "[]".into(), ..call("a") }.into()), why);
 }
 
 #[tokio::test]
@@ -101,7 +101,7 @@ async fn input_and_results_hold_only_what_a_model_can_be_sent() {
     refuses(&log, Message::user(thought()).into(), why);
     let (log, odd) = (with_open_calls().await, vec![thought()]);
     let odd = ToolOutcome { content: odd, ..outcome("a") };
-    refuses(&log, LogEvent::ToolOutcome(odd.clone()), why);
+    refuses(&log, LogEvent::ToolOutcome(odd.clone().into()), why);
     refuses(&log, LogEvent::ToolResult(odd.into()), why);
 }
 
@@ -195,7 +195,7 @@ async fn a_closed_session_takes_nothing() {
 #[tokio::test]
 async fn ending_a_turn_answers_each_open_call_and_a_second_ending_adds_nothing() {
     let log = with_open_calls().await;
-    let from = log.append(LogEvent::ToolCall(call("a"))).unwrap().seq + 1;
+    let from = log.append(LogEvent::ToolCall(call("a").into())).unwrap().seq + 1;
     for _ in 0..2 {
         log.transact(|log| log.end_turn(EndReason::Interrupted)).unwrap();
     }

@@ -35,10 +35,6 @@ impl World {
     pub async fn read(&self, name: &str) -> Result<Log, StoreError> {
         self.sessions.read(&self.root, &id(name)).await
     }
-
-    pub async fn delete(&self, name: &str) -> Result<(), StoreError> {
-        self.sessions.delete(&self.root, &id(name)).await
-    }
 }
 
 /// The session `s`, with the world that keeps it alive.
@@ -94,7 +90,12 @@ pub fn user(text: &str) -> LogEvent {
 }
 
 pub fn turn_start(turn: u32) -> LogEvent {
-    LogEvent::TurnStart(TurnStart { turn, loop_name: "react".into(), loop_version: 1 })
+    LogEvent::TurnStart(TurnStart {
+        turn,
+        loop_name: "react".into(),
+        loop_version: 1,
+        prompt: None,
+    })
 }
 
 pub fn turn_end(turn: u32) -> LogEvent {
@@ -102,7 +103,7 @@ pub fn turn_end(turn: u32) -> LogEvent {
 }
 
 pub fn step_start(turn: u32, step: u32) -> LogEvent {
-    LogEvent::StepStart(StepNumber { turn, step })
+    LogEvent::StepStart(StepStart { turn, step, inputs: 0 })
 }
 
 pub fn step_end(turn: u32, step: u32) -> LogEvent {
@@ -146,6 +147,7 @@ pub fn outcome(id: &str) -> ToolOutcome {
         meta: Value::Null,
         concludes: false,
         context: Vec::new(),
+        reviewed: false,
     }
 }
 
@@ -174,7 +176,7 @@ pub fn claim(ids: &[&str]) -> LogEvent {
 
 pub fn side(history: std::ops::Range<usize>, extra: Vec<Message>) -> SideRequest {
     let extra = extra.into_iter().map(Arc::new).collect();
-    SideRequest { key: "title".into(), header: header().into(), history, extra }
+    SideRequest { key: "title".into(), header: header().into(), history, extra, place: None }
 }
 
 /// An event from its JSON form, which can say what the constructors can't.

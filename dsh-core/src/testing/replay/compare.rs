@@ -24,7 +24,11 @@ fn behaviour(log: &Log) -> Result<Vec<(u64, Value)>> {
             | LogEvent::RequestError(_)
             | LogEvent::RequestContext(_)
             | LogEvent::ToolCall(_)
+            | LogEvent::ToolStart(_)
             | LogEvent::ToolProgress(_)
+            | LogEvent::TurnPark(_)
+            | LogEvent::TurnResume(_)
+            | LogEvent::Answered(_)
             | LogEvent::ToolOutcome(_)
             | LogEvent::InboxAdded(_)
             | LogEvent::InboxReplaced(_)
@@ -36,6 +40,10 @@ fn behaviour(log: &Log) -> Result<Vec<(u64, Value)>> {
         match (&record.event, data.as_object_mut()) {
             (LogEvent::RequestHeader(_), Some(fields)) => drop(fields.remove("reason")),
             (LogEvent::AssistantMessage(_), Some(fields)) => drop(fields.remove("request")),
+            (LogEvent::TurnStart(_), Some(fields)) => drop(fields.remove("prompt")),
+            (LogEvent::Ask(_), Some(fields)) => drop(fields.remove("id")),
+            // It may hold a time or a random number, and shows in what the loop does next.
+            (LogEvent::Memo(_), Some(fields)) => drop(fields.remove("value")),
             _ => {}
         }
         remove_message_ids(&mut data);

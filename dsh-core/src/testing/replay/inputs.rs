@@ -101,6 +101,9 @@ pub(super) fn check_none_lost(recorded: &Log, replayed: &Log) -> Result<()> {
 pub(super) async fn send(recorded: &Log, agent: &LocalAgent) -> Result<()> {
     for (done, mut inputs) in (0..).zip(turns(recorded)) {
         agent.idle().await?;
+        if agent.session().read(Log::is_parked) {
+            break;
+        }
         // A plugin may have started this turn itself, or have queued some of its input.
         if agent.session().read(|log| log.position().turn) > done {
             continue;

@@ -73,6 +73,7 @@ impl Replay {
         let mut stand_ins = Vec::new();
         if rerecord != Some(Rerecord::Live) {
             stand_ins.push(replies.clone().serve(agent.context()));
+            stand_ins.push(script::serve_answers(&recorded, agent.context()));
             if self.logged_tools {
                 stand_ins.extend(outputs.clone().serve(agent.context()));
             }
@@ -89,6 +90,9 @@ impl Replay {
                 outputs.check_sufficed()?;
             }
             Some(Rerecord::Live) => inputs::check_no_failure(&replayed)?,
+        }
+        if replayed.in_turn() {
+            return Err("a turn now waits for an answer, so the file is left as it was".into());
         }
         inputs::check_none_lost(&recorded, &replayed)?;
         // A store finds a session by its file's name, so the id must stay.
@@ -117,7 +121,8 @@ async fn play(
     for stand_in in stand_ins {
         stand_in.dispose().await?;
     }
-    sent.map(|()| agent.session().log())
+    sent?;
+    Ok(agent.session().export().await?)
 }
 
 fn rerecord_from_environment() -> Result<Option<Rerecord>> {
@@ -132,8 +137,8 @@ fn rerecord_from_environment() -> Result<Option<Rerecord>> {
 /// Gives a new `agent` the prompts of a recorded session, answers its requests with the recorded
 /// replies, and asserts that it does what was recorded. Needs the `testing` feature.
 ///
-/// The loop, the plugins and the tools are real, and no request reaches a provider. Ids, times and
-/// how replies were chunked are not compared.
+/// The loop, the plugins and the tools are real, and no request reaches a provider. Asks get their
+/// recorded answers. Ids, times, the values of memos and how replies were chunked are not compared.
 ///
 /// ```
 /// use dsh_core::prelude::*;

@@ -5,23 +5,23 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use cordis::{CancelToken, Context, Effect, Next, Result};
-use dsh_session::event::{Queue, Reply, ToolReturned};
+use dsh_session::event::{Answer, Answered, AskKind, Content, Queue, ToolReturned};
 use dsh_session::{Block, CallId, ErrorCode, Failure, Log, LogEvent, Message, RequestId};
 use futures_util::stream;
 use parking_lot::Mutex;
 
-use crate::model::{Chunk, ChunkStream, LlmStream};
-use crate::tool::{Execute, PostExecute, ToolOutput};
+use crate::model::{ChunkStream, LlmStream};
+use crate::testing::recorded::{Recorded, attempt};
+use crate::tool::spill::spilled_by;
+use crate::tool::{Asking, Execute, PostExecute, ToolOutput};
 
 /// How many requests past the end of a recording show that the agent will not stop by itself.
 const MAX_UNANSWERED: usize = 100;
 
-type Stream = Vec<Result<Chunk, Failure>>;
-
 /// What each request got, in the order in which they were made. Side requests may overlap, so each
 /// key has its own queue; that of steps has no key.
 pub(super) struct Replies {
-    queues: Mutex<HashMap<Option<String>, VecDeque<Stream>>>,
+    queues: Mutex<HashMap<Option<String>, VecDeque<Recorded>>>,
     unanswered: AtomicUsize,
     pub(super) endless: CancelToken,
 }
@@ -34,37 +34,10 @@ fn key(log: &Log, request: RequestId) -> Option<String> {
     }
 }
 
-fn chunks(reply: &Reply) -> Stream {
-    let blocks = (0..).zip(&reply.message.content).filter_map(|(index, block)| match block {
-        Block::Text { text } => Some(Chunk::Text(text.clone())),
-        Block::Reasoning { text } => Some(Chunk::Reasoning(text.clone())),
-        Block::Opaque(opaque) => Some(Chunk::Opaque(opaque.clone())),
-        Block::ToolCall(call) => Some(Chunk::ToolCall {
-            index,
-            id: call.id.to_string(),
-            name: call.name.clone(),
-            arguments: call.arguments.clone(),
-        }),
-        _ => None,
-    });
-    blocks.chain([Chunk::Usage(reply.usage), Chunk::Finish(reply.finish)]).map(Ok).collect()
-}
-
 impl Replies {
     pub(super) fn of(log: &Log) -> Self {
         let mut by_position = BTreeMap::new();
-        for record in log.records() {
-            let (request, stream) = match &record.event {
-                LogEvent::AssistantMessage(reply) | LogEvent::SideReply(reply) => {
-                    (reply.request, chunks(reply))
-                }
-                LogEvent::RequestError(failed) => {
-                    let usage = Ok(Chunk::Usage(failed.usage));
-                    (failed.request, vec![usage, Err(failed.failure.clone())])
-                }
-                _ => continue,
-            };
-            // A committed side reply is logged twice, and was one request.
+        for (request, stream) in log.records().filter_map(|record| attempt(&record.event)) {
             let (RequestId::Step(position) | RequestId::Side(position)) = request;
             by_position.entry((position, key(log, request))).or_insert(stream);
         }
@@ -120,7 +93,8 @@ pub(super) struct Outputs {
 
 impl Outputs {
     pub(super) fn of(log: &Log) -> Self {
-        let (mut recorded, mut context) = (HashMap::new(), Vec::new());
+        let (mut recorded, mut context) = (HashMap::<_, ToolOutput>::new(), Vec::new());
+        let mut spilled = Vec::new();
         for record in log.records() {
             match &record.event {
                 // An output's context is logged just before its result.
@@ -132,7 +106,14 @@ impl Outputs {
                 LogEvent::ToolResult(returned) if returned.error != Some(ErrorCode::Denied) => {
                     recorded.extend(output(returned, std::mem::take(&mut context)));
                 }
+                LogEvent::Attachment(it) => spilled.extend(spilled_by(it).zip(it.content.as_ref())),
                 _ => context.clear(),
+            }
+        }
+        // The whole text is served, and so spills again.
+        for (call, content) in spilled {
+            if let (Some(output), Content::Text(text)) = (recorded.get_mut(&call), content) {
+                output.content.splice(..output.content.len().min(1), [Block::from(&**text)]);
             }
         }
         Self { recorded, served: Mutex::default() }
@@ -170,4 +151,27 @@ fn output(returned: &ToolReturned, context: Vec<Message>) -> Option<(CallId, Too
     let result = message.tool_result()?;
     let output = ToolOutput { content: result.content.clone(), error, meta, concludes, context };
     Some((result.tool_call_id.clone(), output))
+}
+
+/// Answers each ask as it was answered in `log`, after any listener of the agent's own.
+pub(super) fn serve_answers(log: &Log, ctx: &Context) -> Effect {
+    let (mut asks, mut answers) = (HashMap::new(), Vec::<(CallId, AskKind, Answer)>::new());
+    for record in log.records() {
+        match &record.event {
+            LogEvent::Ask(ask) => drop(asks.insert(&ask.id, ask)),
+            LogEvent::Answered(answered) => {
+                let Answered { ask, answer } = &**answered;
+                answers.extend(
+                    asks.get(ask).map(|it| (it.call.id.clone(), it.kind.clone(), answer.clone())),
+                );
+            }
+            _ => {}
+        }
+    }
+    let answers = Arc::new(answers);
+    ctx.listen().priority(i32::MIN).on(move |asking: Asking| {
+        let same = |(call, kind, _): &&(_, _, _)| call == asking.id() && *kind == asking.ask.kind;
+        let answer = answers.iter().find(same).map(|(.., answer)| answer.clone());
+        async { Ok(answer) }
+    })
 }

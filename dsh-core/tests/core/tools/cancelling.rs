@@ -12,12 +12,12 @@ use super::support::*;
 
 const FOR_EVER: u64 = 1_000_000;
 
-fn abandoned(code: ErrorCode, how: &str) -> Answer {
+fn abandoned(code: ErrorCode, how: &str) -> Seen {
     let advice = "It may have done part of its work, so check before you try it again.";
     error(code, &format!("The tool {how}. {advice}"))
 }
 
-fn unstarted() -> Answer {
+fn unstarted() -> Seen {
     error(AbortedBeforeDispatch, "The call was cancelled before it started. It did not run.")
 }
 
@@ -43,7 +43,7 @@ fn spawner(trace: &Trace) -> Tool {
 }
 
 /// Cancels a turn after 10 ms, and returns its answers and how long it took to end after that.
-async fn cancel(rig: &Rig) -> (Vec<Answer>, u64) {
+async fn cancel(rig: &Rig) -> (Vec<Seen>, u64) {
     let mut run = rig.agent.run("go").start().await.unwrap();
     sleep(ms(10)).await;
     let clock = Trace::new();
@@ -106,7 +106,7 @@ async fn a_policy_that_hangs_does_not_hold_up_a_cancel() {
 async fn an_output_whose_review_hangs_past_a_cancel_never_enters_the_history() {
     let rig = Rig::new(call("t", ""), |agent| agent.tool(constant("t", "secret"))).await;
     rig.context().on(|_: PostExecute, _: Next<PostExecute>| std::future::pending());
-    assert_eq!(cancel(&rig).await.0[0].0, Some(ToolOutcomeUnknown));
+    assert!(cancel(&rig).await.0[0].1.starts_with("The tool ran and succeeded, but its output"));
     assert!(!json!(rig.agent.history().await.unwrap()).to_string().contains("secret"));
 }
 
@@ -137,7 +137,7 @@ async fn a_call_that_its_loop_drops_is_told_to_stop() {
 }
 
 /// Unloads `tool` 10 ms into a turn.
-async fn unload(tool: Tool, calls: dsh_core::testing::ScriptedReply, trace: &Trace) -> Vec<Answer> {
+async fn unload(tool: Tool, calls: dsh_core::testing::ScriptedReply, trace: &Trace) -> Vec<Seen> {
     let rig = Rig::new(calls, |agent| agent).await;
     let ctx = rig.harness.context();
     let registered = ctx.get::<Tools>().unwrap().register(ctx, tool).unwrap();

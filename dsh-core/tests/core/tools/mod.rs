@@ -8,5 +8,6 @@ mod policies;
 mod results;
 mod scheduling;
 mod schemas;
+mod spilling;
 mod supplied;
 mod support;

@@ -3,16 +3,16 @@
 use dsh_core::prelude::*;
 use dsh_core::session::ErrorCode::*;
 use dsh_core::testing::call;
-use dsh_core::tool::{Execute, Finished, Guard, PostExecute};
+use dsh_core::tool::{Asking, Execute, Finished, Guard, PostExecute};
 
 use super::support::*;
 
-fn denied(why: &str) -> Answer {
+fn denied(why: &str) -> Seen {
     error(Denied, &format!("The call was denied, and did not run: {why}"))
 }
 
 /// The answer to one call under these listeners, and whether its body ran.
-async fn under(listen: impl FnOnce(&Context)) -> (Answer, bool) {
+async fn under(listen: impl FnOnce(&Context)) -> (Seen, bool) {
     let trace = Trace::new();
     let rig = Rig::new(naps([("t", 0)]), |agent| agent.tool(trace.tool("t"))).await;
     listen(&rig.context());
@@ -20,12 +20,13 @@ async fn under(listen: impl FnOnce(&Context)) -> (Answer, bool) {
 }
 
 #[tokio::test(start_paused = true)]
-async fn deny_beats_ask_beats_allow_in_any_order_and_an_ask_denies() {
+async fn deny_beats_ask_beats_allow_in_any_order() {
     let verdicts = [Verdict::Allow, Verdict::ask("risky"), Verdict::deny("never")];
-    let asked = denied("it needs approval, and there is no one to ask (risky)");
+    let asked = denied("it was not approved: too risky");
     let expected = [(ok("0"), true), (asked, false), (denied("never"), false)];
     for order in (0..27).map(|n| [n % 3, n / 3 % 3, n / 9]) {
         let answer = under(|ctx| {
+            ctx.on(|_: Asking| async { Ok(Some(Answer::reject("ada", "too risky"))) });
             for verdict in order.map(|index| verdicts[index].clone()) {
                 ctx.on(|_: PreExecute| async { Ok(verdict) });
             }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use dsh_core::prelude::*;
 use dsh_core::session::ErrorCode::*;
-use dsh_core::session::{Block, Failure, Image};
+use dsh_core::session::{Block, Failure};
 use dsh_core::testing::call;
 
 use super::support::*;
@@ -134,31 +134,4 @@ async fn a_concluding_result_ends_the_turn_once_its_batch_is_done() {
     let outcome = rig.agent.run("go").await.unwrap();
     assert_eq!((outcome.reason, rig.model.requests().len()), (EndReason::Completed, 1));
     assert_eq!(rig.answers().await, [ok("in"), ok("ran")]);
-}
-
-#[tokio::test]
-async fn a_long_output_keeps_its_ends_and_images_and_the_model_never_sees_meta() {
-    let image = || Image::from_bytes("image/png", b"png");
-    let long = move |_: NoArgs| async move {
-        Ok(ToolOutput::new("é".repeat(50)).and(image()).and("🌍".repeat(25)).meta(json!("hidden")))
-    };
-    let tool = Tool::new("long", "", long).max_output(42);
-    let rig = Rig::new(call("long", ""), |agent| agent.tool(tool)).await;
-    rig.run().await;
-    let request = &rig.model.requests()[1];
-    let content = &request.history().last().unwrap().tool_result().unwrap().content;
-    assert_eq!(*content, ["ééééééé\n[182 bytes left out]\n🌍".into(), image().into()]);
-    assert!(!json!(request).to_string().contains("hidden"));
-}
-
-#[tokio::test]
-async fn a_bounded_output_fits_its_limit_wherever_the_cut_falls() {
-    const TEXT: &str = "aé€🌍aé€🌍aé€🌍aé€🌍aé€🌍";
-    let notice = "\n[50 bytes left out]\n".len();
-    for limit in 0..=TEXT.len() {
-        let answers = run_tool(constant("t", TEXT).max_output(limit), call("t", "")).await;
-        let text = &answers[0].1;
-        assert!(text.len() <= limit.max(notice), "{limit}: {text}");
-        assert_eq!(text == TEXT, limit == TEXT.len());
-    }
 }

@@ -13,22 +13,22 @@ use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 
 /// A call's error code, and the text that the model gets.
-pub type Answer = (Option<ErrorCode>, String);
+pub type Seen = (Option<ErrorCode>, String);
 
-pub fn ok(text: &str) -> Answer {
+pub fn ok(text: &str) -> Seen {
     (None, text.into())
 }
 
-pub fn error(code: ErrorCode, text: &str) -> Answer {
+pub fn error(code: ErrorCode, text: &str) -> Seen {
     (Some(code), text.into())
 }
 
-pub fn invalid(problem: &str) -> Answer {
+pub fn invalid(problem: &str) -> Seen {
     let text = format!("Invalid arguments: {problem}. Correct them and call the tool again.");
     error(ErrorCode::InvalidArgs, &text)
 }
 
-pub fn answers(log: &Log) -> Vec<Answer> {
+pub fn answers(log: &Log) -> Vec<Seen> {
     let results = log.records().filter_map(|record| match &record.event {
         LogEvent::ToolResult(result) => {
             Some((result.error.clone(), result.message.tool_result()?.text()))
@@ -66,12 +66,12 @@ impl Rig {
         self.agent.local().unwrap().context().clone()
     }
 
-    pub async fn answers(&self) -> Vec<Answer> {
+    pub async fn answers(&self) -> Vec<Seen> {
         answers(&self.agent.log().await.unwrap())
     }
 
     /// Runs a turn, which must go on to its final reply whatever became of the calls.
-    pub async fn run(&self) -> Vec<Answer> {
+    pub async fn run(&self) -> Vec<Seen> {
         assert_eq!(self.agent.run("go").await.unwrap().text(), "done");
         assert_logged(&self.harness, &self.model).await;
         self.answers().await
@@ -82,7 +82,7 @@ impl Rig {
     }
 }
 
-pub async fn run_tool(tool: Tool, calls: ScriptedReply) -> Vec<Answer> {
+pub async fn run_tool(tool: Tool, calls: ScriptedReply) -> Vec<Seen> {
     Rig::new(calls, |agent| agent.tool(tool)).await.run().await
 }
 

@@ -1,0 +1,122 @@
+use std::ops::Deref;
+
+use cordis::{CancelToken, Context, KernelError};
+use dsh_session::event::PromptValues;
+use dsh_session::{ErrorCode, Failure, Message, RequestHeader, Session, Settings};
+
+use super::driver::claim;
+use super::live::{Live, Services, check_ready, next_step_input};
+use super::{Agent, Limits};
+use crate::turn::{Halt, Side, cancelled};
+
+/// An [`Agent`] in this process, as its tools, listeners and loop get it.
+#[derive(Debug, Clone)]
+pub struct LocalAgent(pub(super) Agent);
+
+impl Deref for LocalAgent {
+    type Target = Agent;
+
+    fn deref(&self) -> &Agent {
+        &self.0
+    }
+}
+
+impl LocalAgent {
+    pub(super) fn live(&self) -> &Live {
+        &self.0.0.live
+    }
+
+    /// Its session, to which plugins append their own events.
+    pub fn session(&self) -> &Session {
+        &self.live().session
+    }
+
+    /// Its scope. What is registered here applies to this agent alone, and goes with it.
+    pub fn context(&self) -> &Context {
+        &self.live().scope
+    }
+
+    /// The model and the settings that each of its turns starts with.
+    pub fn settings(&self) -> &Settings {
+        &self.live().settings
+    }
+
+    /// Its limits.
+    pub fn limits(&self) -> Limits {
+        self.live().limits
+    }
+
+    /// A request beside the conversation, in or between turns, with the agent's model and the
+    /// history, but no system prompt or tools. `key` says what it is for.
+    pub fn side(&self, key: impl Into<String>) -> Side {
+        let header = RequestHeader::new(self.settings().clone());
+        Side::new(self, self.live().closing.clone(), key, header)
+    }
+
+    /// Starts work on an idle agent's history, such as a compaction. Input is still accepted, and its
+    /// turns start when the guard is dropped.
+    ///
+    /// # Errors
+    /// If a turn is open.
+    pub fn maintain(&self) -> Result<Maintenance, Failure> {
+        self.session().read(|log| {
+            if log.in_turn() {
+                let message = "a turn is open; try again when the agent is idle";
+                return Err(Failure::new(ErrorCode::InvalidRequest, message));
+            }
+            self.live().control.lock().maintainers += 1;
+            Ok(Maintenance(self.clone()))
+        })
+    }
+
+    pub(crate) fn draining(&self) -> &CancelToken {
+        &self.live().draining
+    }
+
+    /// Why its turn is to stop at the next boundary between steps, if it is.
+    pub(crate) fn reason_to_halt(&self) -> Option<Halt> {
+        let paused = self.live().control.lock().pause.then_some(Halt::Pause);
+        paused.or_else(|| self.draining().is_cancelled().then_some(Halt::Leave))
+    }
+
+    pub(crate) fn services(&self) -> &Services {
+        &self.live().services
+    }
+
+    pub(crate) async fn check_plugins(&self) -> Result<(), KernelError> {
+        check_ready(&self.live().plugins).await
+    }
+
+    /// Like `check_plugins`, with the global policies too.
+    pub(crate) async fn check_policies(&self) -> Result<(), KernelError> {
+        let global = self.services().policies.lock().clone();
+        check_ready(&global).await?;
+        self.check_plugins().await
+    }
+
+    /// Claims the input for the next step, and returns all that is claimed and has not entered.
+    pub(crate) fn claim_for_step(&self, values: &PromptValues) -> Result<Vec<Message>, Failure> {
+        self.session().transact(|log| {
+            log.open_turn().filter(|turn| turn.stop.is_none()).ok_or_else(cancelled)?;
+            claim(log, next_step_input(log, values).cloned().collect())?;
+            Ok(log.inbox().claimed().map(|queued| Message::clone(&queued.message)).collect())
+        })
+    }
+}
+
+/// Holds an agent's turns back until it is dropped. See [`LocalAgent::maintain`].
+#[derive(Debug)]
+#[must_use = "turns are held back only while this lives"]
+pub struct Maintenance(LocalAgent);
+
+impl Drop for Maintenance {
+    fn drop(&mut self) {
+        let mut control = self.0.live().control.lock();
+        control.maintainers -= 1;
+        let wanted = std::mem::take(&mut control.held_back);
+        drop(control);
+        if wanted {
+            self.0.wake();
+        }
+    }
+}
