@@ -1,5 +1,5 @@
 //! What connects dsh to the outside world: streaming Chat Completions, for DeepSeek, OpenAI and any
-//! compatible server. It runs on Tokio.
+//! compatible server, and with the features `sqlite` and `postgres`, session stores. It runs on Tokio.
 //!
 //! ```no_run
 //! use dsh_core::prelude::*;
@@ -19,9 +19,13 @@
 mod chat;
 mod http;
 mod provider;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+mod store;
 
 use dsh_core::cordis::{BoxPlugin, Context, IntoPlugin};
 pub use provider::Provider;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+pub use store::*;
 
 /// Plugin: the providers `deepseek` and `openai`, set up from the environment. See [`Provider`].
 pub fn models() -> BoxPlugin {

@@ -1,4 +1,4 @@
-//! The real adapter under the real harness, against servers on loopback.
+//! The real adapter and stores under the real harness, against servers on loopback.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "a test fails by panicking")]
 
@@ -9,6 +9,7 @@ mod live;
 mod replies;
 mod requests;
 mod server;
+mod stores;
 
 use dsh_core::prelude::*;
 use dsh_core::session::event::{Finish, Reply};

@@ -1,0 +1,12 @@
+//! Session stores in databases. Both have the same tables, and share their SQL where they can.
+
+#[cfg(feature = "postgres")]
+mod postgres;
+mod sql;
+#[cfg(feature = "sqlite")]
+mod sqlite;
+
+#[cfg(feature = "postgres")]
+pub use postgres::{Postgres, PostgresStore, postgres_store};
+#[cfg(feature = "sqlite")]
+pub use sqlite::{SqliteStore, sqlite_store};

@@ -1,0 +1,112 @@
+use std::sync::Arc;
+
+use deadpool_postgres::GenericClient;
+use dsh_core::cordis;
+use dsh_core::session::store::{LogWriter, StoreError};
+use dsh_core::session::{Record, SessionId, SessionState};
+use tokio::runtime::Handle;
+
+use super::presence::Presence;
+use super::{FREE, Failed, PostgresStore, find, random, rows};
+use crate::store::sql::{self, int};
+
+/// The most records in one statement, which keeps an import below the protocol's size limit.
+const BATCH: usize = 4096;
+
+/// One statement, so one round trip. It gives no row, and inserts none, unless the fence is current.
+const APPEND: &str = "
+    WITH session AS (
+        UPDATE dsh_sessions SET
+            writer = $3,
+            len = GREATEST(len, $4),
+            state = CASE WHEN len < $4 THEN $5 ELSE state END,
+            updated_at = CASE WHEN len < $4 THEN $6 ELSE updated_at END
+        WHERE id = $1 AND fence = $2 RETURNING key
+    ), events AS (
+        INSERT INTO dsh_events
+        SELECT key, new.* FROM session, unnest($7::bigint[], $8::text[], $9::text[]) AS new
+        ON CONFLICT DO NOTHING
+    )
+    SELECT key FROM session";
+
+pub(super) struct Writer {
+    store: PostgresStore,
+    id: SessionId,
+    fence: i64,
+    /// The one that its session names. `None` once it has been released.
+    presence: Option<Arc<Presence>>,
+    executor: Handle,
+}
+
+impl Writer {
+    pub(super) fn new(store: PostgresStore, id: SessionId, presence: Arc<Presence>) -> Self {
+        Self { store, id, fence: random(), presence: Some(presence), executor: Handle::current() }
+    }
+
+    pub(super) async fn claim(&mut self, db: &impl GenericClient) -> Result<(), Failed> {
+        let number = self.presence.as_ref().map(|presence| presence.number);
+        let claim = format!(
+            "UPDATE dsh_sessions SET writer = $2, fence = $3 WHERE id = $1 AND {FREE} RETURNING key"
+        );
+        if rows(db, &claim, &[&self.id.as_str(), &number, &self.fence]).await?.is_empty() {
+            self.presence = None;
+            find(db, sql::KEY, &self.id).await?;
+            return Err(StoreError::Locked(self.id.clone()).into());
+        }
+        Ok(())
+    }
+
+    async fn write(&mut self, records: &[Arc<Record>], state: SessionState) -> Result<(), Failed> {
+        let Some(last) = records.last() else { return Ok(()) };
+        let (len, state, time) = (int(last.seq) + 1, sql::state_name(state)?, int(last.time));
+        let numbers: Vec<_> = records.iter().map(|record| int(record.seq)).collect();
+        let (light, whole): (Vec<_>, Vec<_>) =
+            records.iter().map(|record| sql::encode(record)).collect::<Result<_, _>>()?;
+        let number = self.presence.insert(self.store.presence().await?).number;
+        let (db, id) = (self.store.connection().await?, self.id.as_str());
+        let parameters = [
+            &id as _,
+            &self.fence as _,
+            &number as _,
+            &len as _,
+            &state as _,
+            &time as _,
+            &numbers as _,
+            &light as _,
+            &whole as _,
+        ];
+        let fenced = rows(&db, APPEND, &parameters).await?.is_empty();
+        if fenced { Err(StoreError::Fenced(self.id.clone()).into()) } else { Ok(()) }
+    }
+}
+
+#[cordis::service]
+impl LogWriter for Writer {
+    async fn append(
+        &mut self,
+        records: Vec<Arc<Record>>,
+        state: SessionState,
+    ) -> Result<(), StoreError> {
+        let store = self.store.clone();
+        for batch in records.chunks(BATCH) {
+            store.in_time(self.write(batch, state)).await?;
+        }
+        Ok(())
+    }
+
+    async fn close(mut self: Box<Self>) {
+        if let Some(presence) = &self.presence {
+            presence.release(self.id.as_str(), self.fence).await;
+        }
+        self.presence = None;
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        if let Some(presence) = self.presence.take() {
+            let (id, fence) = (self.id.clone(), self.fence);
+            self.executor.spawn(async move { presence.release(id.as_str(), fence).await });
+        }
+    }
+}
