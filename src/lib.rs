@@ -23,6 +23,16 @@ mod models {}
 #[doc = include_str!("../docs/sessions.md")]
 mod sessions {}
 
+#[doc = include_str!("../docs/stores.md")]
+mod stores {}
+
+#[doc = include_str!("../docs/recovery.md")]
+mod recovery {}
+
+#[cfg(feature = "testing")]
+#[doc = include_str!("../docs/testing-agents.md")]
+mod testing_agents {}
+
 #[cfg(feature = "testing")]
 #[doc = include_str!("../docs/testing-plugins.md")]
 mod testing_plugins {}

@@ -173,3 +173,77 @@ fn quickstart_calls_a_tool_on_a_real_model_and_a_second_process_continues() {
     assert!(input(&later) > input(&answer), "the server was sent the earlier turn");
     assert_eq!(folder.events(session, "turn/end").len(), 2);
 }
+
+#[test]
+fn approval_is_asked_in_one_process_and_answered_once_in_another() {
+    let folder = Folder::new("approval", &[]);
+    for (answer, said) in [("approve", "Order 7 is refunded."), ("reject", "the order is too old")]
+    {
+        let asked = folder.run("approval", &[], &[]);
+        assert!(
+            !asked.ok && asked.out.starts_with(r#"refund{"order":7} needs approval"#),
+            "{asked:?}"
+        );
+        assert!(folder.run("approval", &[answer], &[]).stdout().trim_end().ends_with(said));
+        assert!(folder.run("approval", &[answer], &[]).err.contains("nothing waits"));
+    }
+}
+
+#[test]
+fn the_fork_and_the_loops_print_their_results() {
+    let trip = "Plan a trip to Oslo. (Be brief. I have read 1.)";
+    let fork = format!(
+        "trip: {trip} By train. (Be brief. I have read 3.)\n\
+         by-sea: {trip} By sea. (Be bold. I have read 3.)\n"
+    );
+    let examples = [
+        ("fork", &*fork),
+        ("plan_and_execute", "After 5 steps: The train and the hotel are booked.\n"),
+        ("best_of_three", "The sign says: Leaf it to us.\n"),
+        ("state_graph", "The shop is back up.\n"),
+    ];
+    for (example, printed) in examples {
+        assert_eq!(Folder::new(example, &[]).run(example, &[], &[]).stdout(), printed);
+    }
+}
+
+#[cfg(feature = "testing")]
+#[test]
+fn replay_test_passes_and_shows_what_another_policy_changes() {
+    let ran = Folder::new("replay_test", &[]).run("replay_test", &[], &[]);
+    let denial = |line: &str| line.starts_with('+') && line.contains("tools are off");
+    assert!(ran.stdout().lines().any(denial), "{ran:?}");
+}
+
+#[cfg(feature = "testing")]
+#[path = "../examples"]
+#[allow(dead_code, reason = "each has a `main`")]
+mod crashes {
+    mod approval;
+    mod best_of_three;
+    mod fork;
+    mod plan_and_execute;
+    #[path = "replay_test/main.rs"]
+    mod replay_test;
+    mod state_graph;
+
+    use dsh_core::prelude::*;
+    use dsh_core::testing::{Scenario, ScriptedModel, call, check_crashes, say};
+
+    #[tokio::test]
+    async fn the_examples_survive_a_crash_at_every_event() {
+        check_crashes(["Arrange a weekend."], plan_and_execute::agent).await;
+        check_crashes(["Publish a slogan."], best_of_three::agent).await;
+        check_crashes(["The shop doesn't load."], state_graph::agent).await;
+        check_crashes(["a", "b"], async |it| Ok(fork::start(it).await?.agent("scripted/model")))
+            .await;
+        let approving = Scenario::new(["Refund order 7."]).answer(|_| Answer::approve("ada"));
+        check_crashes(approving, async |it| Ok(approval::start(it).await?.preset("support"))).await;
+        check_crashes(["Where is order 7?"], async |it| {
+            let model =
+                ScriptedModel::new([call("track", json!({ "order": 7 })), say("In Bergen.")]);
+            Ok(replay_test::support(&it.plugin(model.provider("deepseek")).start().await?))
+        })
+        .await;
+    }
+}

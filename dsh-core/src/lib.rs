@@ -22,6 +22,7 @@
 //! |---|---|
 //! | make and run agents | [`Harness`], [`Agent`], [`Run`], [`Preset`] |
 //! | write tools, or a policy for them | [`mod@tool`] |
+//! | approve calls, or go on after a crash | [`Agent::answer`], [`Agent::proceed`] |
 //! | write a loop | [`turn`] |
 //! | add to the system prompt | [`system_prompt`] |
 //! | keep a long conversation going | [`compaction`] |

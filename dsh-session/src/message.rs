@@ -23,9 +23,15 @@ pub struct Message {
     /// Which side of the conversation it is on.
     pub role: Role,
     /// Its blocks, in order.
+    #[serde(deserialize_with = "exactly")]
     pub content: Vec<Block>,
     /// Who made it. Models never see this.
     pub source: Source,
+}
+
+/// A growing `Vec` has room for four blocks, and most messages have one.
+fn exactly<'de, D: serde::Deserializer<'de>>(blocks: D) -> Result<Vec<Block>, D::Error> {
+    Box::<[Block]>::deserialize(blocks).map(Vec::from)
 }
 
 /// A side of the conversation. Tool results are on the user's.
@@ -143,6 +149,7 @@ pub struct ToolResult {
     /// The call that this answers.
     pub tool_call_id: CallId,
     /// Text and images.
+    #[serde(deserialize_with = "exactly")]
     pub content: Vec<Block>,
     /// Whether the call failed.
     #[serde(default)]

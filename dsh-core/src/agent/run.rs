@@ -191,7 +191,7 @@ impl Run {
         self.stage = match sent {
             Ok(mut following) => {
                 if let Some(tracker) = following.tracker.take() {
-                    self.tracker = tracker;
+                    self.tracker = *tracker;
                 }
                 Stage::Following(following)
             }

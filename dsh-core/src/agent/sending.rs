@@ -19,7 +19,7 @@ pub(super) enum Command {
 pub(super) struct Following {
     pub(super) follower: Follower,
     /// Set if it is not the one that the run began with.
-    pub(super) tracker: Option<Tracker>,
+    pub(super) tracker: Option<Box<Tracker>>,
     /// How many records the follower has passed.
     pub(super) seen: u64,
     /// The length of the log once the command was in it.
@@ -85,7 +85,7 @@ impl Agent {
         let (from, tracker) =
             current_turn(&log).ok_or_else(|| unknown("has had no turn".into()))?;
         self.wake();
-        Ok(follow(from, Some(tracker), sent, log.len()))
+        Ok(follow(from, Some(Box::new(tracker)), sent, log.len()))
     }
 }
 

@@ -41,8 +41,14 @@ async fn a_memo_does_not_run_while_the_store_is_down() -> Result<()> {
     let (Rig { harness, .. }, down) = flaky().await?;
     let notes = Notes::default();
     let ran = notes.clone();
-    let body =
-        async move |turn: &mut Turn| Ok(turn.memo("m", async { Ok(ran.add("ran")) }).await?);
+    let body = async move |turn: &mut Turn| {
+        Ok(turn
+            .memo("m", async {
+                ran.add("ran");
+                Ok(())
+            })
+            .await?)
+    };
     let agent = harness.agent(MODEL).run_loop(body).create().await?;
     down.store(true, SeqCst);
     assert_eq!(agent.run("a").await.unwrap_err().code, ErrorCode::Store);

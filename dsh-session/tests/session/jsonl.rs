@@ -42,6 +42,16 @@ impl Disk {
         assert_eq!(records(&self.world.read("s").await.unwrap()), [kept, &[new]].concat());
     }
 
+    /// The end of the file and a cursor into it must say what a whole read does.
+    async fn assert_readers_agree(&self) {
+        let (World { root, sessions }, s) = (&self.world, &id("s"));
+        let (log, info) =
+            (sessions.read(root, s).await.unwrap(), sessions.info(root, s).await.unwrap());
+        assert_eq!((info.len, info.state), (log.len(), log.state()));
+        let rest = sessions.read_from(root, s, log.len() / 2, usize::MAX).await.unwrap();
+        assert!(rest.iter().eq(log.records_from(log.len() / 2)));
+    }
+
     async fn listed(&self) -> Vec<String> {
         let headers = self.world.sessions.list(&self.world.root, Filter::all()).await.unwrap();
         let mut ids: Vec<_> =
@@ -64,7 +74,12 @@ async fn a_file_cut_at_any_byte_keeps_every_whole_record() {
         let whole = text.bytes().take(cut + 1).filter(|byte| *byte == b'\n').count();
         match (disk.load(&text.as_bytes()[..cut]).await, whole) {
             (Err(StoreError::NotFound(_)), 0) => {}
-            (Ok(kept), 1..) => assert_eq!(kept, all[..whole - 1], "cut at {cut}"),
+            (Ok(kept), 1..) => {
+                assert_eq!(kept, all[..whole - 1], "cut at {cut}");
+                if cut % 7 == 0 || text.as_bytes()[cut] == b'\n' {
+                    disk.assert_readers_agree().await;
+                }
+            }
             (other, _) => panic!("cut at {cut}: {other:?}"),
         }
     }
@@ -82,6 +97,81 @@ async fn a_torn_tail_stays_until_the_next_write_replaces_it() {
         assert_eq!(fs::read_to_string(&disk.file).unwrap(), text);
         disk.assert_goes_on_from(&all).await;
     }
+}
+
+#[tokio::test]
+async fn opening_reports_a_torn_record_with_its_place() {
+    let (disk, reports) = (Disk::new().await, Arc::new(std::sync::Mutex::new(Vec::new())));
+    let (sink, runtime) = (reports.clone(), disk.world.root.runtime().clone());
+    let root = cordis::Root::builder(runtime)
+        .on_report(move |it| sink.lock().unwrap().push(it.error.to_string()));
+    let root = root.build();
+    root.plugin(sessions);
+    root.plugin(jsonl_store(disk.folder.path())).ready().await.unwrap();
+    for tail in ["", "{\"seq\""] {
+        fs::write(&disk.file, format!("{GOLDEN}{tail}")).unwrap();
+        let session = root.get::<Sessions>().unwrap().open(&root, &id("s")).await.unwrap();
+        assert_eq!(
+            session.read(|log| log.torn().map(|torn| torn.bytes)).unwrap_or(0),
+            tail.len() as u64
+        );
+    }
+    let place = format!("{}:{}", disk.file.display(), lines().len() + 1);
+    let expected = format!("{place}: the last record is torn, so its 6 bytes are left out");
+    assert_eq!(*reports.lock().unwrap(), [expected]);
+}
+
+#[tokio::test]
+async fn listing_reads_only_the_two_ends_of_a_file() {
+    let disk = Disk::new().await;
+    let mut lines = lines();
+    lines[3] = "garbage";
+    assert!(disk.load(lines.join("\n")).await.is_err());
+    assert_eq!(disk.listed().await, ["s"]);
+}
+
+/// The session `s` of the golden file, and its fork `f` with six of its events.
+async fn with_a_fork() -> Disk {
+    let disk = Disk::new().await;
+    disk.load(GOLDEN).await.unwrap();
+    let mut header = SessionHeader::new(id("f"));
+    header.owner = Some("ada".into());
+    disk.world.sessions.fork(&disk.world.root, &id("s"), Some(5), header).await.unwrap();
+    disk
+}
+
+#[tokio::test]
+async fn a_source_that_was_moved_out_of_the_store_is_never_cut() {
+    let disk = with_a_fork().await;
+    let (World { root, sessions }, kept) = (&disk.world, disk.folder.path().join("kept.txt"));
+    fs::rename(&disk.file, &kept).unwrap();
+    assert_eq!(sessions.erase(root, &"bob".into()).await.unwrap(), 0);
+    assert_eq!(fs::read_to_string(kept).unwrap(), GOLDEN);
+    let link = fs::read_to_string(disk.folder.path().join("forks/f/6.jsonl")).unwrap();
+    assert_eq!((link.lines().count(), disk.world.read("f").await.unwrap().len()), (7, 6));
+}
+
+#[tokio::test]
+async fn a_fork_without_its_links_says_what_is_missing() {
+    let disk = with_a_fork().await;
+    fs::remove_dir_all(disk.folder.path().join("forks")).unwrap();
+    let error = disk.world.open("f").await.unwrap_err().to_string();
+    assert!(error.contains("f.jsonl:1: the events that it shares with `s` are missing"), "{error}");
+}
+
+#[tokio::test]
+async fn erasure_takes_copies_and_what_a_crash_left_and_fails_at_a_file_that_it_cannot_read() {
+    let disk = with_a_fork().await;
+    let (World { root, sessions }, path) = (&disk.world, |name| disk.folder.path().join(name));
+    fs::write(path("f.jsonl"), "").unwrap();
+    fs::write(path("copy.jsonl"), GOLDEN).unwrap();
+    fs::write(path("newer.jsonl"), "{\"format\":\"dsh-session\",\"version\":2}\n").unwrap();
+    assert!(matches!(
+        sessions.erase(root, &"ada".into()).await,
+        Err(StoreError::NewerFormat { .. })
+    ));
+    let left = String::from_utf8(testing::bytes_in(disk.folder.path()).unwrap()).unwrap();
+    assert!(!left.contains("ada"), "{left}");
 }
 
 #[tokio::test]
@@ -103,6 +193,10 @@ async fn damage_in_the_middle_is_located_and_left_as_it_is() {
         lines[3] = damage;
         let text = lines.join("\n");
         let errors = [disk.load(&text).await.unwrap_err(), disk.world.open("s").await.unwrap_err()];
+        if damage == "garbage" {
+            let cursor = disk.world.sessions.read_from(&disk.world.root, &id("s"), 9, 1).await;
+            assert_eq!(cursor.unwrap_err().to_string(), errors[0].to_string());
+        }
         for error in errors {
             let StoreError::Damaged { place, .. } = error else { panic!("{error}") };
             assert_eq!(place, format!("{}:4", disk.file.display()));
@@ -165,6 +259,7 @@ async fn what_editors_do_to_a_file_is_harmless() {
     ];
     for text in edits {
         assert_eq!(disk.load(&text).await.unwrap(), all);
+        disk.assert_readers_agree().await;
         disk.assert_goes_on_from(&all).await;
         assert!(fs::read_to_string(&disk.file).unwrap().starts_with(&text));
     }
@@ -261,8 +356,13 @@ proptest! {
             bytes.splice(at..at + removed, inserted.bytes());
         }
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
-        let loaded = runtime.block_on(async { Disk::new().await.load(bytes).await });
+        let errors = runtime.block_on(async {
+            let (disk, s) = (Disk::new().await, id("s"));
+            let (whole, World { root, sessions }) = (disk.load(bytes).await.err(), &disk.world);
+            let cursor = sessions.read_from(root, &s, 30, 99).await.err();
+            [whole, cursor, sessions.info(root, &s).await.err(), disk.world.open("s").await.err()]
+        });
         // The store would report a panic on its blocking thread as `Other`.
-        prop_assert!(!matches!(loaded, Err(StoreError::Other(_))), "{loaded:?}");
+        prop_assert!(!errors.iter().any(|it| matches!(it, Some(StoreError::Other(_)))), "{errors:?}");
     }
 }

@@ -93,6 +93,43 @@ async fn a_dispatch_is_of_the_call_that_the_model_made() {
 }
 
 #[tokio::test]
+async fn an_ask_is_of_a_dispatched_call_and_takes_one_answer_of_its_kind() {
+    let ask = |id: &str, call, kind| LogEvent::Ask(Ask::new(id.into(), call, kind, "Sure?").into());
+    let approval = |id, call| ask(id, call, AskKind::Approval);
+    let answer =
+        |ask: &str, answer| LogEvent::Answered(Answered { ask: ask.into(), answer }.into());
+    let log = with_open_calls().await;
+    refuses(&log, approval("x", call("a")), "its call has no `tool/call`");
+    append(&log, ["a", "b"].map(|id| LogEvent::ToolCall(call(id).into())));
+    refuses(&log, LogEvent::ToolCall(call("a").into()), "the call has one already");
+    let other = ToolCall { arguments: "[]".into(), ..call("a") };
+    refuses(&log, approval("x", other), "its call differs from the model's");
+    append(&log, [approval("x", call("a"))]);
+    refuses(&log, approval("y", call("a")), "the call has asked that already");
+    refuses(&log, approval("x", call("b")), "its id is taken");
+    refuses(&log, answer("x", Answer::reply("ada", 1)), "`x` is an approval; approve or reject it");
+
+    append(&log, [answer("x", Answer::reject("ada", "no")), approval("y", call("b"))]);
+    let stop = || LogEvent::TurnStop(TurnEnd { turn: 1, reason: EndReason::Interrupted });
+    append(&log, [stop()]);
+    for id in ["x", "y"] {
+        let why = format!("`{id}` is not waiting; it was answered already, or its turn ended");
+        refuses(&log, answer(id, Answer::approve("ada")), &why);
+    }
+    refuses(&log, stop(), "the turn is stopped");
+    refuses(&log, LogEvent::TurnPark(TurnPark { why: Park::Pause }), "the turn is stopped");
+}
+
+#[tokio::test]
+async fn an_attachment_has_its_content_and_a_bounded_size() {
+    let (log, mut attachment) = (session([]).await, Attachment::text("a", "text"));
+    attachment.bytes = Attachment::MAX_BYTES + 1;
+    refuses(&log, LogEvent::Attachment(attachment.clone().into()), "it is larger than 64 MiB");
+    attachment.content = None;
+    refuses(&log, LogEvent::Attachment(attachment.into()), "it has no content");
+}
+
+#[tokio::test]
 async fn input_and_results_hold_only_what_a_model_can_be_sent() {
     let thought = || Block::Reasoning { text: "hm".into() };
     let (log, why) = (session([]).await, "only text and images can be sent to a model");

@@ -145,7 +145,10 @@ async fn a_lost_database_fails_the_turn_before_its_tool_and_the_session_then_goe
 
 /// Stops its own process between a call's approval by the policies and its dispatch.
 async fn freeze_before_a_tool(url: &str) -> Result<()> {
-    let act = Tool::new("act", "", |_: NoArgs| async { Ok(println!("the frozen process acted")) });
+    let act = Tool::new("act", "", |_: NoArgs| async {
+        println!("the frozen process acted");
+        Ok("done")
+    });
     let harness = Harness::builder().plugin(acting()).store(store_at(url)).start().await?;
     harness.context().on(|_: PreExecute| async {
         println!("freezing");
