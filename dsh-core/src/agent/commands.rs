@@ -138,8 +138,9 @@ impl Agent {
         self.change(hold, |log| {
             let mut control = self.0.live.control.lock();
             control.pause = control.has_driver;
-            let left = log.open_turn().is_some_and(|it| it.parked.is_none() && it.stop.is_none());
-            if left && !control.has_driver {
+            let open =
+                log.open_turn().filter(|it| it.stop.is_none() && it.parked != Some(Park::Pause));
+            if open.is_some_and(|turn| turn.parked.is_some() || !control.has_driver) {
                 log.append(LogEvent::TurnPark(TurnPark { why: Park::Pause }))?;
             }
             Ok(())

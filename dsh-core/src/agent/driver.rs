@@ -25,7 +25,7 @@ impl Live {
     /// A turn is due, or one is open and not parked.
     fn has_work(&self, log: &Transaction<'_>, control: &mut Control) -> bool {
         let due = log.open_turn().map_or(log.inbox().wakes(), |turn| turn.parked.is_none());
-        let barred = self.closing.is_cancelled() || self.draining.is_cancelled();
+        let barred = self.closing.is_cancelled() || self.services.draining.is_cancelled();
         control.held_back = due && control.maintainers > 0;
         due && !barred && !control.held_back && log.is_writer()
     }
@@ -159,7 +159,9 @@ impl Driver {
         };
         // Only the prompt's own values count, so that other input can't lend it an identity.
         let values = prompt.as_ref().map(|prompt| prompt.values.clone()).unwrap_or_default();
-        if !matches!(start, Start::Close) {
+        // A prompt that is not claimed by its turn's end would get another.
+        let stop = log.open_turn().and_then(|open| open.stop.as_ref());
+        if stop.is_none_or(|reason| *reason == EndReason::Interrupted) {
             self.retried.retain(|id| log.inbox().get(id).is_some());
             self.retried.extend(prompt.iter().map(|prompt| prompt.message.id.clone()));
             claim_first_input(log, prompt.as_ref(), &values)?;
@@ -218,8 +220,9 @@ impl Driver {
         let unanswered = |id: &_| log.asks().any(|ask| ask.id == *id);
         let why = match halt {
             // After an answer that came while other calls were finishing, it goes straight on.
-            Halt::Ask if state.blocked_on.lock().iter().all(unanswered) => Park::Ask,
-            Halt::Pause if std::mem::take(&mut control.pause) => Park::Pause,
+            Halt::Ask if !state.blocked_on.lock().iter().all(unanswered) => return Ok(None),
+            Halt::Ask | Halt::Pause if std::mem::take(&mut control.pause) => Park::Pause,
+            Halt::Ask => Park::Ask,
             _ => return Ok(None),
         };
         log.append(LogEvent::TurnPark(TurnPark { why })).map(|_| None)
@@ -277,9 +280,13 @@ async fn run_loop(
     turn: &mut Turn,
     state: &Arc<TurnState>,
 ) -> Result<(), Failure> {
+    // One grace for the bodies, and one for the policies that review their output.
+    let (runtime, patience) =
+        (state.agent.context().runtime(), state.agent.limits().grace.saturating_mul(2));
     if matches!(start, Start::Close) {
-        let closed = state.token.until_cancelled(batch::run(state, Mode::Close)).await;
-        return closed.transpose().map(drop);
+        let closing = state.halted.until_cancelled(batch::run(state, Mode::Close));
+        let closed = runtime.timeout(patience, state.token.until_cancelled(closing)).await;
+        return closed.flatten().flatten().transpose().map(drop);
     }
     let Some((lease, body)) = body.and_then(|body| Some((body.lease()?, body))) else {
         let message =
@@ -304,9 +311,7 @@ async fn run_loop(
             Poll::Pending => Poll::Ready(None),
             Poll::Ready(ended) => Poll::Ready(Some(ended)),
         });
-        // One grace for the bodies, and one for the policies that review their output.
-        let patience = state.agent.limits().grace.saturating_mul(2);
-        ended = state.agent.context().runtime().timeout(patience, tools_done).await.flatten();
+        ended = runtime.timeout(patience, tools_done).await.flatten();
     }
     match ended {
         Some(Ok(returned)) => returned.map_err(plugin_failure),

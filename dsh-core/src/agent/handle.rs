@@ -146,14 +146,15 @@ impl Agent {
     }
 
     /// Parks the turn under way before its next step, and returns once that is durable or the agent is
-    /// idle. It stays so until [`proceed`](Self::proceed). Its own tools and listeners must not await this.
+    /// idle. It stays so until [`proceed`](Self::proceed), even if an ask is answered.
+    /// Its own tools and listeners must not await this.
     ///
     /// # Errors
     /// If the store fails.
     pub async fn pause(&self) -> Result<(), Failure> {
         self.durably(|hold| self.request_pause(hold)).await?;
         self.idle().await?;
-        Ok(self.0.live.session.release().await?)
+        Ok(self.0.live.session.release_when_free().await?)
     }
 
     /// Another process may have taken a parked turn further.

@@ -27,6 +27,8 @@ pub(crate) struct Services {
     pub(crate) loops: Arc<Loops>,
     /// Global plugins without which no tool may run.
     pub(crate) policies: Mutex<Arc<[Fiber]>>,
+    /// Cancelled when a shutdown begins. No agent then starts a step, nor one that is opened later.
+    pub(crate) draining: CancelToken,
 }
 
 pub(super) struct Live {
@@ -41,8 +43,6 @@ pub(super) struct Live {
     /// Notified when the driver ends.
     pub(super) driver_ended: Event,
     pub(super) closing: CancelToken,
-    /// Cancelled when a shutdown begins.
-    pub(super) draining: CancelToken,
     closer: OnceLock<Effect>,
 }
 
@@ -111,7 +111,6 @@ impl Live {
             }),
             driver_ended: Event::new(),
             closing: CancelToken::new(),
-            draining: CancelToken::new(),
             closer: OnceLock::new(),
         })
     }
@@ -151,9 +150,8 @@ impl Live {
         });
     }
 
-    /// Lets the step under way finish, for a while, and starts no other.
+    /// Lets the step under way finish, for a while. The registry must be draining.
     pub(super) async fn drain(&self) {
-        self.draining.cancel();
         if self.scope.runtime().timeout(self.limits.drain, self.idle()).await.is_none() {
             let running = self.control.lock().turn.clone();
             running.inspect(|turn| turn.signal(Halt::Leave));

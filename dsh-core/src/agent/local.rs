@@ -1,6 +1,6 @@
 use std::ops::Deref;
 
-use cordis::{CancelToken, Context, KernelError};
+use cordis::{Context, KernelError};
 use dsh_session::event::PromptValues;
 use dsh_session::{ErrorCode, Failure, Message, RequestHeader, Session, Settings};
 
@@ -69,14 +69,10 @@ impl LocalAgent {
         })
     }
 
-    pub(crate) fn draining(&self) -> &CancelToken {
-        &self.live().draining
-    }
-
     /// Why its turn is to stop at the next boundary between steps, if it is.
     pub(crate) fn reason_to_halt(&self) -> Option<Halt> {
         let paused = self.live().control.lock().pause.then_some(Halt::Pause);
-        paused.or_else(|| self.draining().is_cancelled().then_some(Halt::Leave))
+        paused.or_else(|| self.services().draining.is_cancelled().then_some(Halt::Leave))
     }
 
     pub(crate) fn services(&self) -> &Services {

@@ -2,7 +2,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use cordis::{Context, Fiber, FiberState, Inject, Registered, Registry, Result};
+use cordis::{CancelToken, Context, Fiber, FiberState, Inject, Registered, Registry, Result};
 use dsh_session::{Failure, SessionHeader, SessionId, Sessions};
 use event_listener::Event;
 use futures_util::future::join_all;
@@ -60,6 +60,7 @@ pub async fn agents(
             system_prompt,
             loops,
             policies: Mutex::default(),
+            draining: CancelToken::new(),
         }),
         presets: Registry::new("preset"),
         table: Mutex::default(),
@@ -161,8 +162,8 @@ impl Agents {
 
     /// Lets every agent finish its step, leaves their turns open, and disposes them.
     pub(crate) async fn drain(&self) -> Result<(), Failure> {
+        self.0.services.draining.cancel();
         let lives: Vec<_> = self.lives().collect();
-        // All are told before any is waited for, since one may wait for another.
         join_all(lives.iter().map(|live| live.drain())).await;
         dispose(lives.into_iter().chain(self.lives()).collect()).await
     }

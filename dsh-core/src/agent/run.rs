@@ -202,7 +202,8 @@ impl Run {
     /// The outcome is reported once `len` records are durable, and a parked session has no writer.
     fn store(&self, outcome: Outcome, len: u64) -> Stage {
         let session = self.agent.0.live.session.clone();
-        let store = async move { Ok(session.flush_to(len).await.and(session.release().await)?) };
+        let store =
+            async move { Ok(session.flush_to(len).await.and(session.release_when_free().await)?) };
         Stage::Storing(outcome, Mutex::new(Box::pin(store)))
     }
 

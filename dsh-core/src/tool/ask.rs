@@ -39,7 +39,7 @@ impl Call {
         };
         if answer.is_none() && ctx.has_listeners::<Asking>() {
             session.flush().await?;
-            self.agent().draining().until_cancelled(self.consult(&ask, from)).await;
+            self.agent().services().draining.until_cancelled(self.consult(&ask, from)).await;
         }
         let answer = self.logged_ask(&ask.kind).and_then(|(_, answer)| answer);
         match answer {

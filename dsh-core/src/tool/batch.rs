@@ -22,6 +22,8 @@ use crate::turn::TurnState;
 /// How often a tool is entered again with nothing to show for it. It may be what kills the process.
 const MAX_IDLE_STARTS: u32 = 3;
 
+pub(crate) const OUTPUT_LOST: &str = "but its output was lost when the turn was interrupted.";
+
 /// Which of the open calls may run. Logged outcomes are committed in any case.
 #[derive(Clone, Copy)]
 pub(crate) enum Mode<'a> {
@@ -290,9 +292,7 @@ impl Batch<'_> {
         } else {
             // Such a listener may be there to redact, so nothing that it hasn't seen is stored.
             let ended = if output.error.is_some() { "failed" } else { "succeeded" };
-            let text = format!(
-                "The tool ran and {ended}, but its output was lost when the turn was interrupted."
-            );
+            let text = format!("The tool ran and {ended}, {OUTPUT_LOST}");
             ToolOutput { error: output.error.clone(), ..ToolOutput::new(text) }
         };
         // If either fails, so will the result or the next flush, which report it.

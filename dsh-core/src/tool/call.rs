@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cordis::{CancelToken, Inject, Lease, Result, Service};
-use dsh_session::event::{Answer, AskKind, MemoKind, ToolProgress};
+use dsh_session::event::{Answer, AskKind, MemoKind, Place, ToolProgress};
 use dsh_session::{CallId, ErrorCode, Failure, LogEvent, OpenCall, ToolCall};
 use futures_util::future::{Either, poll_immediate, select, select_all};
 use parking_lot::Mutex;
@@ -46,8 +46,10 @@ struct Shared {
 #[derive(Default)]
 struct Reentry {
     memos: Memos,
-    /// The key of each question so far.
-    asked: Mutex<Vec<String>>,
+    /// Only counts the questions of each key.
+    questions: Memos,
+    /// Each memo that runs has a share of it.
+    at_work: async_lock::RwLock<()>,
     parked: CancelToken,
 }
 
@@ -181,7 +183,8 @@ impl Call {
         key: impl Into<String>,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T, Failure> {
-        let (memos, agent) = (&self.reentry("memo")?.memos, self.agent());
+        let (Reentry { memos, at_work, .. }, agent) = (self.reentry("memo")?, self.agent());
+        let _share = at_work.read().await;
         let operation = memos.begin(MemoKind::Value, key.into(), 0);
         match memos.recall(&operation, &**agent.context().runtime()).await {
             Recalled::Finished(record) => memos::decode(&record).unwrap_or_else(|| {
@@ -200,7 +203,8 @@ impl Call {
     /// Asks the user `question`, and returns their reply. Questions match like [memos](Self::memo).
     ///
     /// Unless a listener of [`Asking`](super::Asking) answers, the tool's future is dropped here and
-    /// the turn parks. When the answer comes the tool is entered again, and this returns it.
+    /// the turn parks. Memos that run beside it get the agent's [grace](crate::agent::Limits::grace) to
+    /// finish. When the answer comes the tool is entered again, and this returns it.
     ///
     /// ```
     /// use dsh_core::prelude::*;
@@ -210,7 +214,7 @@ impl Call {
     /// async fn book(flight: String, call: Call) -> Result<String> {
     ///     let price: u32 = call.memo("quote", async { Ok(120) }).await?;
     ///     let seat = call.ask("seat", format!("{flight} costs {price}. Which seat?")).await?;
-    ///     Ok(format!("Seat {seat} is booked for {price}."))
+    ///     Ok(format!("Seat {} is booked for {price}.", seat.as_str().ok_or("that is no seat")?))
     /// }
     /// ```
     ///
@@ -235,11 +239,8 @@ impl Call {
         details: Value,
     ) -> Result<Value, Failure> {
         let (reentry, key) = (self.reentry("ask")?, key.into());
-        let nth = {
-            let mut asked = reentry.asked.lock();
-            asked.push(key.clone());
-            asked.iter().filter(|earlier| **earlier == key).count() as u32 - 1
-        };
+        let Operation { key, place: Place { nth, .. }, .. } =
+            reentry.questions.begin(MemoKind::Value, key, 0);
         let answer = self.seek_answer(AskKind::Question { key, nth }, question.into(), details);
         match self.cancellation().until_cancelled(answer).await.ok_or_else(cancelled)?? {
             Some(Answer::Replied { value, .. }) => Ok(value),
@@ -248,6 +249,10 @@ impl Call {
                 format!("The user declined to answer: {reason}"),
             )),
             _ => {
+                // Bounded, since the question may itself be asked inside a memo.
+                let (agent, memos_done) = (self.agent(), reentry.at_work.write());
+                let _sole =
+                    agent.context().runtime().timeout(agent.limits().grace, memos_done).await;
                 reentry.parked.cancel();
                 pending().await
             }

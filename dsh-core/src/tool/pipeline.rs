@@ -54,10 +54,9 @@ pub(super) async fn admit(call: &Call, again: bool) -> Result<(), Stopped> {
         session.append(start).map_err(Failure::from)
     };
     if again {
-        // The tool would get no further than the questions that it has open.
+        // The call would get no further than the asks that it has open.
         let own = session.read(|log| log.open_call(call.id()).map(|open| open.asks.clone()));
-        let questions = own.into_iter().flatten().filter(|(ask, _)| ask.kind != AskKind::Approval);
-        for (ask, _) in questions {
+        for (ask, _) in own.into_iter().flatten() {
             call.seek_answer(ask.kind, ask.text, ask.details).await?.ok_or(Stopped::Parked)?;
         }
         log_start()?;

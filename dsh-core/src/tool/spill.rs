@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::{Tool, ToolOutput};
 use crate::LocalAgent;
 
-pub(super) const READER: &str = "read_output";
+pub(crate) const READER: &str = "read_output";
 const PREFIX: &str = "output/";
 const PAGE_BYTES: usize = 20_000;
 

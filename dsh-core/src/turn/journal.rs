@@ -4,7 +4,8 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use dsh_session::event::{Finish, Memo, MemoKind, Reply, StepStart, ToolReturned};
-use dsh_session::{History, Log, LogEvent, Message, RequestId};
+use dsh_session::{History, Log, LogEvent, Message, RequestId, Settings};
+use serde::Deserialize;
 
 use super::memos::{Memos, Operation};
 
@@ -32,6 +33,10 @@ pub(super) struct Journal {
     pub(super) entries: VecDeque<(Entry, History)>,
     /// The history as the loop knew it, until it does something new.
     pub(super) then: Option<History>,
+    /// Whether a replacement has moved the positions of `then` since.
+    pub(super) edited: bool,
+    /// The settings that a listener last chose for the turn.
+    pub(super) settings: Option<Settings>,
 }
 
 impl Journal {
@@ -47,6 +52,10 @@ impl Journal {
                     Entry::Reply(Reply::clone(reply), calls)
                 }
                 (LogEvent::Memo(memo), _) if memo.call.is_some() => continue,
+                (LogEvent::Memo(memo), _) if memo.kind == MemoKind::Settings => {
+                    journal.settings = Settings::deserialize(&memo.value).ok();
+                    continue;
+                }
                 (LogEvent::Memo(memo), _)
                     if !matches!(memo.kind, MemoKind::Value | MemoKind::Side) =>
                 {
@@ -64,6 +73,7 @@ impl Journal {
                             input.push(message.clone());
                             *then = history;
                         }
+                        (LogEvent::HistoryEdit(_), _) => journal.edited = true,
                         (LogEvent::ToolCall(_), Some((Entry::Reply(_, calls), _))) => {
                             calls.began = true;
                         }

@@ -219,7 +219,11 @@ impl Turn {
 
     fn side_with(&self, key: String, header: RequestHeader) -> Side {
         let operation = self.state.memos.begin(MemoKind::Side, key, self.position.step);
-        let side = Side::new(self.agent(), self.state.token.clone(), &operation.key, header);
+        let mut side = Side::new(self.agent(), self.state.token.clone(), &operation.key, header);
+        if let Some(then) = self.journal.then.as_ref().filter(|_| !self.journal.edited) {
+            let open = then.last().is_some_and(|last| last.tool_calls().next().is_some());
+            side = side.history(0..then.len() - usize::from(open));
+        }
         side.of_loop(self.state.clone(), operation)
     }
 

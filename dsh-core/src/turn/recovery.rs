@@ -19,6 +19,9 @@ impl Turn {
         let log = self.agent().session().log();
         self.journal = Journal::read(&log, &self.state.memos);
         self.state.replaying.store(!self.journal.entries.is_empty(), SeqCst);
+        if let Some(chosen) = self.journal.settings.take() {
+            self.settings = chosen;
+        }
         // The steps before a restart are not replayed.
         let steps = self.journal.entries.iter().filter(|(it, _)| matches!(it, Entry::Step(..)));
         self.position.step = log.position().step - steps.count() as u32;
@@ -74,6 +77,15 @@ impl Turn {
         }
     }
 
+    /// The header of a step that will make no request of its own.
+    fn past_header(&self) -> RequestHeader {
+        let (agent, mut header) = (self.agent(), RequestHeader::new(self.settings.clone()));
+        let last = agent.session().read(|log| log.request_header().cloned());
+        header.system = last.map(|last| last.system.clone()).unwrap_or_default();
+        header.tools = agent.services().tools.offered(agent);
+        header
+    }
+
     async fn reenter(
         &mut self,
         start: StepStart,
@@ -82,16 +94,21 @@ impl Turn {
         let (session, own) = (self.agent().session().clone(), std::mem::take(&mut self.input));
         self.position = start.number();
         if !session.read(|log| log.in_step() && log.position() == self.position) {
-            let logged =
-                session.read(|log| log.request_header().map(|it| RequestHeader::clone(it)));
-            return Ok(logged.unwrap_or_else(|| RequestHeader::new(self.settings.clone())));
+            return Ok(self.past_header());
         }
         // The open step goes on with the prompt and the tools of this build.
         let claimed =
             |log: &Log| log.inbox().claimed().map(|it| Message::clone(&it.message)).collect();
         let mut messages: Vec<_> = session.read(claimed);
         messages.extend(own);
-        let header = self.prepare(&mut messages).await?;
+        let header = match self.prepare(&mut messages).await {
+            // The step has had its request, and only its calls are left.
+            Err(failure) if !self.journal.entries.is_empty() => {
+                self.agent().context().report(failure);
+                self.past_header()
+            }
+            prepared => prepared?,
+        };
         if entered.len() < start.inputs && self.journal.entries.is_empty() {
             // The log was cut among its input. The rest passes the listeners, as the first part did.
             let mut entered: Vec<_> = entered.iter().collect();

@@ -14,6 +14,7 @@ use super::{Halt, Side, Turn, cancelled, plugin_failure};
 use crate::model::attempt::{Attempt, log_reply};
 use crate::model::{ChooseSettings, Retry};
 use crate::tool::batch::{self, Mode};
+use crate::tool::spill::READER;
 
 /// An open step: its input is in the history, and it has room for one reply and that reply's calls.
 ///
@@ -48,7 +49,8 @@ impl<'t> Step<'t> {
     }
 
     /// The model, settings, system prompt and tools of this step. Changes are for this step only,
-    /// and are logged with its request.
+    /// and are logged with its request. During [replay](super#replay) it is not as it was then, so
+    /// don't let it decide the loop's path.
     pub fn header_mut(&mut self) -> &mut RequestHeader {
         &mut self.header
     }
@@ -62,9 +64,11 @@ impl<'t> Step<'t> {
         Ok(())
     }
 
-    /// Offers only these of the agent's tools in this step. A call of another is refused.
+    /// Offers only these of the agent's tools in this step. A call of another is refused. The reader of
+    /// [spilled output](crate::Tool::max_output) stays, unless `names` is empty.
     pub fn use_tools(&mut self, names: &[&str]) {
-        self.header.tools.retain(|tool| names.contains(&tool.name.as_str()));
+        let stays = |name: &str| names.contains(&name) || name == READER && !names.is_empty();
+        self.header.tools.retain(|tool| stays(&tool.name));
     }
 
     /// A request beside the conversation with this step's header and history, and so a candidate
@@ -130,8 +134,11 @@ impl<'t> Step<'t> {
             let event = ChooseSettings { agent: agent.clone(), settings };
             let chosen = agent.context().waterfall(event, |event| async { Ok(event.settings) });
             settings = chosen.await.map_err(plugin_failure)?;
-            if carries_over {
+            if carries_over && self.turn.settings != settings {
                 self.turn.settings.clone_from(&settings);
+                let chosen = serde_json::to_value(&settings).unwrap_or_default();
+                self.turn.note(MemoKind::Settings, Ok(chosen));
+                state.log_noted()?;
             }
             let request = self.log_header(settings.clone())?;
             match Attempt::run(agent, &state.token, request, attempt).await? {

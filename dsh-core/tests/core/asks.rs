@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use dsh_core::agent::Status;
+use dsh_core::model::LlmStream;
 use dsh_core::prelude::*;
 use dsh_core::session::event::AskKind;
 use dsh_core::session::store::Filter;
@@ -348,5 +349,104 @@ async fn another_build_finishes_a_parked_turn_with_its_own_prompt_and_loop() -> 
     assert_eq!(model.requests()[0].header().system, "Version 2.");
     assert_eq!(count(&agent.log().await?, "turn/restart"), 1);
     assert_logged(&harness, &model).await;
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_outlasts_an_answer() -> Result<()> {
+    let shop = Shop::default();
+    let (Rig { agent, .. }, parked) = shop.parked().await?;
+    agent.pause().await?;
+    let answered = agent.answer(&parked.asks[0].id, Answer::approve("ada")).await?;
+    assert_eq!((answered.reason, shop.ran.take()), (EndReason::Waiting, vec![]));
+    assert_eq!(agent.log().await?.state(), SessionState::Paused);
+    assert_eq!(agent.proceed().await?.text(), "look | pay | ship");
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_that_comes_during_a_shutdown_is_left_to_the_next_process() -> Result<()> {
+    let shop = Shop::default();
+    let (parked, harness) = (shop.parked().await?.1, shop.disk.start(&echo()).await?);
+    let _busy = under_way(&harness.agent(MODEL).create().await?, "hang").await?;
+    let late = async {
+        settle().await;
+        let agent = harness.agent(MODEL).tool(shop.ran.tool("pay")).plugin(ask_before_paying);
+        let run = agent.open("a").await?.answer(&parked.asks[0].id, Answer::approve("ada"));
+        Ok::<_, Error>(run.await?.reason)
+    };
+    let (stopped, reason) = tokio::join!(harness.shutdown(), late);
+    assert_eq!((stopped?, reason?, shop.ran.take()), ((), EndReason::Waiting, vec![]));
+    assert_eq!(shop.process().await?.agent.proceed().await?.text(), "look | pay | ship");
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_policy_that_hangs_does_not_hold_up_the_cancel_of_a_parked_turn() -> Result<()> {
+    let Rig { harness, agent, .. } = Shop::default().parked().await?.0;
+    harness.context().on(|_: PostExecute, _: Next<PostExecute>| std::future::pending());
+    agent.cancel().await?;
+    tokio::time::timeout(Duration::from_secs(11), agent.idle()).await??;
+    assert_whole(&agent.log().await?);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_says_waiting_only_once_a_plugins_side_request_has_freed_the_writer() -> Result<()> {
+    let shop = Shop::default();
+    let Rig { harness, agent, .. } = shop.process().await?;
+    harness.context().on(|event: LlmStream, next: Next<LlmStream>| async move {
+        sleep(Duration::from_secs(if event.request().extra().is_empty() { 0 } else { 5 })).await;
+        next.run(event).await
+    });
+    let title =
+        tokio::spawn(agent.local().unwrap().side("title").message("Name it.").into_future());
+    settle().await;
+    let parked = agent.run("buy").await?;
+    let other = shop.process().await?.agent;
+    assert!(other.answer(&parked.asks[0].id, Answer::approve("ada")).await?.is_completed());
+    Ok(title.await?.map(drop)?)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_memo_that_runs_beside_a_question_finishes_before_the_turn_parks() -> Result<()> {
+    let quotes = Notes::default();
+    let noted = quotes.clone();
+    let book = Tool::new("book", "", move |_: NoArgs, call: Call| async move {
+        let quote = call.memo("quote", async {
+            noted.add("quoted");
+            sleep(Duration::from_secs(1)).await;
+            Ok(120)
+        });
+        let nested = call.memo("again", async { Ok(call.ask("sure", "Sure?").await?) });
+        let (price, seat) = tokio::try_join!(quote, call.ask("seat", "Which?"))?;
+        Ok(format!("{price} {seat} {}", nested.await?))
+    });
+    let harness = start(&calling(call("book", ""))).await?;
+    let agent = harness.agent(MODEL).tool(book.resumable()).create().await?;
+    let mut outcome = agent.run("book").await?;
+    while let Some(ask) = outcome.asks.pop() {
+        outcome = agent.answer(ask.id, Answer::reply("ada", 1)).await?;
+    }
+    assert_eq!((outcome.text(), quotes.take()), ("120 1 1".into(), vec!["quoted".into()]));
+    Ok(())
+}
+
+#[tokio::test]
+async fn asking_again_and_again_about_a_call_that_is_to_be_repeated_keeps_its_ask() -> Result<()> {
+    let (model, tool) = (calling(call("pay", "")), named_tool("pay").idempotent());
+    let first =
+        Disk::default().start(&model).await?.agent(MODEL).tool(tool.clone()).open("a").await?;
+    first.run("buy").await?;
+    let harness = Disk::cut_after(&first.log().await?, "tool/call").await?.start(&model).await?;
+    harness.context().on(|_: Asking| async { Ok(None) });
+    let agent = harness.agent(MODEL).tool(tool).plugin(ask_before_paying).open("a").await?;
+    for _ in 0..5 {
+        assert_eq!(agent.proceed().await?.asks.len(), 1);
+    }
+    assert_eq!(
+        agent.answer(&agent.asks().await?[0].id, Answer::approve("ada")).await?.text(),
+        "done"
+    );
     Ok(())
 }

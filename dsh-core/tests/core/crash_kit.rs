@@ -137,3 +137,35 @@ async fn it_refuses_a_scenario_that_would_pass_for_the_wrong_reason() {
     });
     assert_fails(unanswered.await, "`pay` waits; give the scenario an `.answer(…)`");
 }
+
+#[tokio::test]
+async fn it_catches_a_policy_that_forgets_and_a_loop_that_panics_at_an_unknown_outcome() {
+    async fn pay_once(ctx: Context) -> Result<()> {
+        let paid = Arc::new(AtomicU32::new(0));
+        ctx.on(|_: PreExecute| async move {
+            Ok(if paid.fetch_add(1, SeqCst) == 0 { Verdict::Allow } else { Verdict::deny("paid") })
+        });
+        Ok(())
+    }
+    async fn trusting(turn: &mut Turn) -> Result<()> {
+        while let Some(mut step) = turn.step().await? {
+            let reply = step.request().await?;
+            assert!(step.call_tools(&reply).await?.iter().all(|result| result.error.is_none()));
+        }
+        Ok(())
+    }
+    let agent = async |it: dsh_core::HarnessBuilder| {
+        Ok::<_, Error>(
+            it.plugin(calling(call("pay", ""))).start().await?.agent(MODEL).tool(named_tool("pay")),
+        )
+    };
+    let scenario = Scenario::new(["a", "b"]);
+    assert_fails(
+        scenario.check(async |it| Ok(agent(it).await?.plugin(pay_once))).await,
+        "state is not in the log",
+    );
+    assert_fails(
+        scenario.check(async |it| Ok(agent(it).await?.run_loop(trusting))).await,
+        "the loop panicked",
+    );
+}

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
-use dsh_core::model::LlmStream;
+use dsh_core::model::{ChooseSettings, LlmStream};
 use dsh_core::prelude::*;
 use dsh_core::session::{ErrorCode, Log};
+use dsh_core::system_prompt::Assemble;
 use dsh_core::testing::{ScriptedModel, assert_logged, call, fail, say};
 use dsh_core::tool::Finished;
 use dsh_core::turn::{Admission, IntoLoop, Loop, PreStep};
@@ -303,5 +304,63 @@ async fn a_side_request_of_a_plugins_is_no_operation_of_the_loop() -> Result<()>
         open(&Disk::cut_after(&log, "assistant/message").await?, &echo(), noop(), None).await?;
     rig.agent.proceed().await?;
     assert_eq!(kinds(&rig.agent.log().await?), kinds(&log));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_prompt_that_a_newer_one_overtakes_gets_no_second_turn_and_is_not_lost() -> Result<()> {
+    let log = recorded(&echo(), noop(), None).await?;
+    for kind in ["turn/start", "inbox/claimed", "step/start", "user/message"] {
+        let rig = open(&Disk::cut_after(&log, kind).await?, &echo(), noop(), None).await?;
+        rig.agent.run("never mind").await?;
+        assert_eq!(transcript(&rig.agent).await?, ["go", "never mind", "re: never mind"], "{kind}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_resumed_turn_keeps_the_model_that_a_listener_chose() -> Result<()> {
+    let model = calling(call("t", ""));
+    let first = open(&Disk::default(), &model, named_tool("t"), None).await?;
+    first.ctx().on(|mut event: ChooseSettings, next: Next<ChooseSettings>| async move {
+        event.settings.model = "scripted/strong".parse()?;
+        next.run(event).await
+    });
+    first.agent.run("go").await?;
+    let disk = Disk::cut_after(&first.agent.log().await?, "tool/result").await?;
+    open(&disk, &model, named_tool("t"), None).await?.agent.proceed().await?;
+    assert_eq!(model.requests()[2].header().settings.model.as_str(), "scripted/strong");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_listener_that_fails_during_replay_starts_nothing_over() -> Result<()> {
+    let (ran, model) = (Notes::default(), calling(call("t", "")));
+    let log = recorded(&model, named_tool("t"), Some(keyed(Some("a"), 9))).await?;
+    let reply = log.records().find(|it| it.event.kind() == "assistant/message").ok_or("none")?;
+    let disk = Disk::holding(&log, reply.seq + 1).await?;
+    let rig = open(&disk, &model, ran.tool("t"), Some(keyed(Some("a"), 9))).await?;
+    let calls = Arc::new(AtomicU32::new(0));
+    rig.ctx().on(|event: Assemble, next: Next<Assemble>| async move {
+        if calls.fetch_add(1, SeqCst) == 0 { Err("hiccup".into()) } else { next.run(event).await }
+    });
+    assert_eq!((rig.agent.proceed().await?.text(), ran.take()), ("t".into(), vec!["t".into()]));
+    assert_eq!(count(&rig.agent.log().await?, "turn/restart"), 0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_side_request_that_is_sent_after_a_resume_has_the_history_of_when_it_was_made()
+-> Result<()> {
+    let body = Loop::new("late", async |turn: &mut Turn| {
+        let early = turn.side("early").message("alone");
+        turn.step().await?.ok_or("no step")?.request().await?;
+        Ok(early.await.map(drop)?)
+    });
+    let log = recorded(&echo(), noop(), Some(body.clone())).await?;
+    let rig = open(&Disk::cut_after(&log, "assistant/message").await?, &echo(), noop(), Some(body))
+        .await?;
+    rig.agent.proceed().await?;
+    assert_eq!(rig.model.requests()[0].messages().count(), 1);
     Ok(())
 }

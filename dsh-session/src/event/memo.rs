@@ -27,6 +27,8 @@ pub enum MemoKind {
     Request,
     /// A step's calls, which could not all be run.
     Tools,
+    /// A choice of settings that carries over to the turn's later steps.
+    Settings,
 }
 
 /// The data of `turn/memo`: a result that no other event shows.

@@ -1,7 +1,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use crate::event::{PromptValues, Queue};
+use crate::event::{EndReason, PromptValues, Queue};
 use crate::{LogEvent, Message, MessageId};
 
 /// Input that was accepted and has not entered the history: a fold over the `inbox/*` events.
@@ -86,12 +86,25 @@ impl Inbox {
             LogEvent::InboxRemoved(removed) => removed.ids.iter().for_each(|id| self.remove(id)),
             LogEvent::UserMessage(message) => self.remove(&message.id),
             LogEvent::StepEnd(_) => self.claimed.retain(|id| self.places.contains_key(id)),
-            LogEvent::TurnEnd(_) => {
+            LogEvent::TurnEnd(end) => {
                 for id in std::mem::take(&mut self.claimed) {
                     self.edit(&id, |queued| (queued.claimed, queued.wakes) = (false, false));
+                    if end.reason == EndReason::Interrupted {
+                        self.demote(&id);
+                    }
                 }
             }
             _ => {}
+        }
+    }
+
+    /// A prompt that a newer one has overtaken gets no second turn. It enters with the newer one.
+    fn demote(&mut self, id: &MessageId) {
+        let Some((queue, arrival)) = self.places.get_mut(id) else { return };
+        let from = std::mem::replace(queue, Queue::NextStep);
+        if let Some(queued) = self.queues[from as usize].remove(arrival) {
+            let queued = Queued { queue: Queue::NextStep, ..queued };
+            self.queues[Queue::NextStep as usize].insert(*arrival, queued);
         }
     }
 

@@ -51,8 +51,9 @@ impl OpenTurn {
         match &record.event {
             LogEvent::InboxClaimed(claim) => self.claimed.extend_from_slice(&claim.ids),
             LogEvent::TurnPark(park) => self.parked = Some(park.why),
-            LogEvent::TurnResume(_) | LogEvent::Answered(_) | LogEvent::ToolResult(_) => {
-                self.parked = None;
+            LogEvent::TurnResume(_) => self.parked = None,
+            LogEvent::Answered(_) | LogEvent::ToolResult(_) => {
+                self.parked.take_if(|why| *why == Park::Ask);
             }
             LogEvent::TurnStop(stop) => {
                 (self.parked, self.stop) = (None, Some(stop.reason.clone()))

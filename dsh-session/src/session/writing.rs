@@ -24,6 +24,7 @@ impl Drop for Hold {
         state.holds -= 1;
         if state.may_release() {
             drop(state);
+            self.0.0.changed.notify(usize::MAX);
             let session = self.0.clone();
             self.0.0.ctx.spawn(async move { session.release().await }).label("release a session");
         }
@@ -169,6 +170,26 @@ impl Session {
         }
         if let Some(writer) = slot.take() {
             writer.close().await;
+        }
+        Ok(())
+    }
+
+    /// Like [`release`](Self::release), but waits for any [`Hold`] to be dropped.
+    ///
+    /// # Errors
+    /// Those of [`release`](Self::release).
+    pub async fn release_when_free(&self) -> Result<(), StoreError> {
+        while self.read(Log::is_parked) {
+            let changed = self.0.changed.listen();
+            self.release().await?;
+            {
+                let mut state = self.0.state.lock();
+                if state.released || state.closed || !state.log.is_parked() {
+                    break;
+                }
+                state.records_awaited = true;
+            }
+            changed.await;
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use cordis::{Context, Inject, Result};
 use dsh_session::event::{Answer, Ask};
 use dsh_session::store::{MemoryStore, SessionStore};
-use dsh_session::{Log, LogEvent, MessageId, Record, SessionState, Sessions};
+use dsh_session::{Log, MessageId, Record, SessionState, Sessions};
 
 use crate::agent::AgentBuilder;
 use crate::{Agent, Harness, HarnessBuilder, Prompt};
@@ -63,6 +63,7 @@ impl Scenario {
         setup: impl AsyncFn(HarnessBuilder) -> Result<AgentBuilder>,
     ) -> Result<u64> {
         let agent = start(&setup, None).await?;
+        let first = Witness::watch(&agent)?;
         let sent = self.play(&agent, 0).await?;
         let whole = agent.export().await?;
         agent.dispose().await?;
@@ -71,14 +72,16 @@ impl Scenario {
             let crash = async {
                 let stored = stored_part(&whole, len)?;
                 let agent = start(&setup, Some(&stored)).await?;
-                let witness = Witness::watch(&agent, &whole, len)?;
-                let accepted = |id: &&MessageId| {
-                    stored.records().any(|it| matches!(&it.event, LogEvent::InboxAdded(added) if added.message.id == **id))
-                };
-                self.play(&agent, sent.iter().filter(accepted).count()).await?;
+                let witness = Witness::watch(&agent)?;
+                witness.clone().stand_in(&agent, &whole, len)?;
+                self.play(
+                    &agent,
+                    promises::sent_by_users(&stored).filter(|id| sent.contains(id)).count(),
+                )
+                .await?;
                 let resumed = agent.export().await?;
                 agent.dispose().await?;
-                promises::check(&whole, &stored, &resumed, &witness)
+                promises::check((&whole, &first), len, (&resumed, &witness))
             };
             let place = format!("after a crash at event {} (`{}`)", last.seq, last.event.kind());
             crash.await.map_err(|error| format!("{place}, {error}"))?;
@@ -157,7 +160,7 @@ async fn start(
 ///
 /// - the loop's [replay](crate::turn#replay) takes the path that the log shows;
 /// - no call runs again unless its tool declared that safe, and no answered request is sent again;
-/// - every prompt gets one turn, and every turn ends;
+/// - every prompt gets one turn, every turn ends, and the loop doesn't panic;
 /// - if the tools and memos return what they first did, the conversation comes out the same.
 ///
 /// ```

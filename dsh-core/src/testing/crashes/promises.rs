@@ -1,11 +1,12 @@
 //! What must hold after a restart.
 
 use cordis::Result;
-use dsh_session::event::{EndReason, MemoKind};
-use dsh_session::{Log, LogEvent, Message, OpenCall};
+use dsh_session::event::{EndReason, MemoKind, TurnEnd};
+use dsh_session::{CallId, ErrorCode, Failure, Log, LogEvent, Message, MessageId, Source};
 use serde_json::{Value, json};
 
-use super::witness::Witness;
+use super::witness::{Entry, Witness};
+use crate::tool::batch::OUTPUT_LOST;
 
 const ANOTHER_PATH: &str = "the loop took another path than its log shows, and was started over; \
     put what it reads from outside (a clock, a random number, shared state, I/O) in a `memo`";
@@ -35,40 +36,72 @@ pub(super) fn check_scenario(whole: &Log) -> Result<()> {
     }
 }
 
-/// `resumed` is what became of `stored`, which is the first part of `whole`.
-pub(super) fn check(whole: &Log, stored: &Log, resumed: &Log, witness: &Witness) -> Result<()> {
+pub(super) fn sent_by_users(log: &Log) -> impl Iterator<Item = &MessageId> {
+    events(log).filter_map(|event| match event {
+        LogEvent::InboxAdded(it) if it.message.source == Source::User => Some(&it.message.id),
+        _ => None,
+    })
+}
+
+fn turns_of_prompts(log: &Log) -> usize {
+    let is_of_prompt = |event: &&LogEvent| match event {
+        LogEvent::TurnStart(start) => {
+            sent_by_users(log).any(|id| start.prompt.as_ref() == Some(id))
+        }
+        _ => false,
+    };
+    events(log).filter(is_of_prompt).count()
+}
+
+fn panics(log: &Log) -> impl Iterator<Item = &Failure> {
+    events(log).filter_map(|event| match event {
+        LogEvent::TurnEnd(TurnEnd { reason: EndReason::Error { failure }, .. }) => {
+            failure.message.starts_with("the loop panicked").then_some(failure)
+        }
+        _ => None,
+    })
+}
+
+/// Whether `call` must not be entered after a crash that leaves `len` records of `whole`.
+fn is_barred(call: &CallId, (whole, first): Run<'_>, len: u64) -> bool {
+    let (mut repeatable, mut finished) = (false, false);
+    for event in events(whole).take(len as usize) {
+        match event {
+            LogEvent::ToolCall(it) if it.call.id == *call => repeatable = it.repeatable,
+            LogEvent::ToolOutcome(it) => finished |= it.call == *call,
+            LogEvent::ToolResult(it) => {
+                finished |= it.message.tool_result().is_some_and(|it| it.tool_call_id == *call);
+            }
+            _ => {}
+        }
+    }
+    let ran = first.entries.lock().iter().any(|entry| entry.call == *call && entry.at <= len);
+    finished || ran && !repeatable
+}
+
+/// A log, and what was seen while it was made.
+pub(super) type Run<'a> = (&'a Log, &'a Witness);
+
+/// The second run went on from the first `len` records of the first.
+pub(super) fn check(first_run: Run<'_>, len: u64, second_run: Run<'_>) -> Result<()> {
+    let ((whole, _), (resumed, witness)) = (first_run, second_run);
     check_path(resumed)?;
     if let Some(request) = witness.repeated.lock().first() {
         return Err(format!("{request} was sent again, though its reply is logged").into());
     }
-    for (id, tool) in witness.entered.lock().iter() {
-        let finished = |event: &LogEvent| match event {
-            LogEvent::ToolResult(it) => {
-                it.message.tool_result().is_some_and(|it| it.tool_call_id == *id)
-            }
-            _ => false,
-        };
-        let barred =
-            |open: &OpenCall| open.outcome.is_some() || open.may_have_run() && !open.repeatable;
-        if events(stored).any(finished) || stored.open_call(id).is_some_and(barred) {
-            return Err(format!("the call `{id}` of `{tool}` ran again").into());
-        }
+    if let Some(entry) =
+        witness.entries.lock().iter().find(|it| is_barred(&it.call, first_run, len))
+    {
+        return Err(format!("the call `{}` of `{}` ran again", entry.call, entry.tool).into());
     }
-    let prompts = |log| {
-        let started = events(log).filter_map(|event| match event {
-            LogEvent::TurnStart(start) => start.prompt.as_ref(),
-            _ => None,
-        });
-        let is_users = |id: &&_| {
-            events(log).any(|it| matches!(it, LogEvent::InboxAdded(added) if added.message.id == **id && added.message.source == dsh_session::Source::User))
-        };
-        started.filter(is_users).count()
-    };
-    if prompts(resumed) != prompts(whole) {
-        let (had, has) = (prompts(whole), prompts(resumed));
+    if let Some(panic) = panics(resumed).nth(panics(whole).count()) {
+        return Err(panic.clone().into());
+    }
+    let (had, has) = (turns_of_prompts(whole), turns_of_prompts(resumed));
+    if had != has {
         return Err(format!("the prompts got {has} turns, where they first got {had}").into());
     }
-    if from_outside(whole) != from_outside(resumed) {
+    if has_other_input(first_run, second_run) {
         return Ok(());
     }
     let (first, now) = (conversation(whole), conversation(resumed));
@@ -82,23 +115,34 @@ pub(super) fn check(whole: &Log, stored: &Log, resumed: &Log, witness: &Witness)
     Err(format!("the conversation has\n  {now}\nwhere it first had\n  {first}\n{advice}").into())
 }
 
-/// What tools and memos returned. Work that overlaps may finish in any order, so it is sorted.
-fn from_outside(log: &Log) -> Vec<String> {
-    let returned = events(log).filter_map(|event| match event {
-        LogEvent::ToolResult(result) => Some(json!(result.message.content).to_string()),
-        LogEvent::Memo(memo) if memo.kind == MemoKind::Value => Some(json!(memo).to_string()),
-        _ => None,
+/// Whether the crash cost a result, or a tool or a memo now returned something else.
+fn has_other_input((whole, first): Run<'_>, (resumed, second): Run<'_>) -> bool {
+    let lost = events(resumed).any(|event| match event {
+        LogEvent::ToolResult(result) => {
+            result.error == Some(ErrorCode::ToolOutcomeUnknown)
+                || result.message.tool_result().is_some_and(|it| it.text().contains(OUTPUT_LOST))
+        }
+        _ => false,
     });
-    let mut returned: Vec<_> = returned.collect();
-    returned.sort();
-    returned
+    let (first, second) = (first.entries.lock(), second.entries.lock());
+    let differs = |now: &Entry, then: &Entry| {
+        now.call == then.call
+            && now.returned.as_ref().zip(then.returned.as_ref()).is_some_and(|(a, b)| a != b)
+    };
+    let is_new = |event: &LogEvent| {
+        matches!(event, LogEvent::Memo(memo) if memo.kind == MemoKind::Value)
+            && events(whole).all(|then| then != event)
+    };
+    lost || second.iter().any(|now| first.iter().any(|then| differs(now, then)))
+        || events(resumed).any(is_new)
 }
 
 fn conversation(log: &Log) -> Vec<Value> {
-    let said = |message: &Message| json!({ "role": message.role, "content": message.content });
+    let said = |message: &Message| json!({ "from": message.source, "content": message.content });
     let parts = events(log).filter_map(|event| match event {
         LogEvent::UserMessage(message) => Some(said(message)),
         LogEvent::AssistantMessage(reply) => Some(said(&reply.message)),
+        LogEvent::ToolResult(result) => Some(said(&result.message)),
         LogEvent::TurnEnd(end) => Some(json!({ "turn/end": end })),
         _ => None,
     });

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use crate::Agent;
 use crate::model::{ChunkStream, LlmStream};
 use crate::testing::recorded::{Recorded, attempt};
-use crate::tool::Execute;
+use crate::tool::{Execute, ToolOutput};
 
 /// What a request is for, whichever run makes it: the turn, the step, and any side request's key and
 /// place.
@@ -32,10 +32,18 @@ fn purpose(log: &Log, request: RequestId, at: StepNumber) -> Purpose {
     }
 }
 
+/// One entry of a tool.
+pub(super) struct Entry {
+    pub(super) call: CallId,
+    pub(super) tool: String,
+    /// How many records the log had then.
+    pub(super) at: u64,
+    pub(super) returned: Option<ToolOutput>,
+}
+
 #[derive(Default)]
 pub(super) struct Witness {
-    /// Each call whose tool was entered, with the tool's name.
-    pub(super) entered: Mutex<Vec<(CallId, String)>>,
+    pub(super) entries: Mutex<Vec<Entry>>,
     /// The requests of the loop's that were sent though their replies were logged.
     pub(super) repeated: Mutex<Vec<String>>,
     /// The attempts of the first run, each with the sequence number of its end.
@@ -43,32 +51,45 @@ pub(super) struct Witness {
 }
 
 impl Witness {
-    /// `agent` has the first `len` records of `whole`.
-    pub(super) fn watch(agent: &Agent, whole: &Log, len: u64) -> Result<Arc<Self>> {
-        let (mut witness, mut then) = (Self::default(), Log::new(whole.header().clone()));
+    /// Notes what the tools of `agent` do.
+    pub(super) fn watch(agent: &Agent) -> Result<Arc<Self>> {
+        let (witness, agent) = (Arc::new(Self::default()), agent.local().ok_or("it is not local")?);
+        let noted = witness.clone();
+        let last = agent.context().listen().priority(i32::MIN);
+        last.on(move |call: Execute, next: Next<Execute>| async move {
+            let (id, at) = (call.id().clone(), call.agent().session().read(Log::len));
+            let entry = Entry { call: id.clone(), tool: call.name().into(), at, returned: None };
+            noted.entries.lock().push(entry);
+            let output = next.run(call).await?;
+            if let Some(entry) = noted.entries.lock().iter_mut().rfind(|entry| entry.call == id) {
+                entry.returned = Some(output.clone());
+            }
+            Ok(output)
+        });
+        Ok(witness)
+    }
+
+    /// Answers the requests of `agent`, which has the first `len` records of `whole`.
+    pub(super) fn stand_in(self: Arc<Self>, agent: &Agent, whole: &Log, len: u64) -> Result<()> {
+        let mut then = Log::new(whole.header().clone());
         for record in whole.records() {
             if let Some((request, stream)) = attempt(&record.event) {
                 let purpose = purpose(&then, request, then.position());
-                witness.attempts.get_mut().entry(purpose).or_default().push((record.seq, stream));
+                self.attempts.lock().entry(purpose).or_default().push((record.seq, stream));
             }
             then.push(record.clone())?;
         }
-        let (witness, agent) = (Arc::new(witness), agent.local().ok_or("the agent is not local")?);
-        let (of_tools, of_model) = (witness.clone(), witness.clone());
-        let last = || agent.context().listen().priority(i32::MIN);
-        last().on(move |call: Execute, next: Next<Execute>| {
-            of_tools.entered.lock().push((call.id().clone(), call.name().to_owned()));
-            next.run(call)
-        });
-        last().on(move |event: LlmStream, next: Next<LlmStream>| async move {
+        let agent = agent.local().ok_or("it is not local")?;
+        let last = agent.context().listen().priority(i32::MIN);
+        last.on(move |event: LlmStream, next: Next<LlmStream>| async move {
             let id = event.request().id();
             let purpose = event.agent().session().read(|log| purpose(log, id, log.position()));
-            match of_model.reply(&purpose, len) {
+            match self.reply(&purpose, len) {
                 Some(chunks) => Ok(Box::pin(stream::iter(chunks)) as ChunkStream),
                 None => next.run(event).await,
             }
         });
-        Ok(witness)
+        Ok(())
     }
 
     /// The next attempt that the crash lost, or else the last one again. `None` if the first run made no
