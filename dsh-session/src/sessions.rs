@@ -147,7 +147,7 @@ impl Sessions {
     /// its header. It is no other session's fork or child.
     ///
     /// # Errors
-    /// [`StoreError::Exists`] if the id is taken. If the store fails, the session is removed again.
+    /// [`StoreError::Exists`] if the id is taken. If the store fails, nothing of it is stored.
     pub async fn import(
         &self,
         ctx: &Context,
@@ -157,13 +157,8 @@ impl Sessions {
         log.check_contents()?;
         let header = SessionHeader { owner, parent: None, ..log.standalone_header() };
         check_header(&header)?;
-        let mut writer = self.with_store(ctx, |store| store.create(Arc::new(header))).await?;
-        let written = writer.append(log.records().cloned().collect(), log.state()).await;
-        writer.close().await;
-        if written.is_err() {
-            self.delete(ctx, &log.header().id).await.ok();
-        }
-        written
+        let (records, state) = (log.records().cloned().collect(), log.state());
+        self.with_store(ctx, |store| store.import(Arc::new(header), records, state)).await
     }
 
     /// Opens a stored session as its one writer. That alone appends nothing. A
@@ -247,8 +242,9 @@ impl Sessions {
             };
             let mut wait = *POLL.start();
             loop {
-                let records = sessions.next_records(&ctx, &header, from).await?;
+                let records = sessions.read_from(&ctx, &id, from, PAGE).await?;
                 if let Some(next) = records.last().map(|last| last.seq + 1) {
+                    sessions.check_same(&ctx, &header).await?;
                     let page = stream::iter(records.into_iter().map(Ok));
                     return Ok::<_, StoreError>(Some((
                         page,
@@ -262,17 +258,14 @@ impl Sessions {
         Box::pin(pages.try_flatten())
     }
 
-    /// Some of the records from `from` on, unless the id now belongs to a newer session.
-    pub(crate) async fn next_records(
+    /// Checks that the id in `header` has not gone to a newer session. Asked after a read, it covers that.
+    pub(crate) async fn check_same(
         &self,
         ctx: &Context,
         header: &SessionHeader,
-        from: u64,
-    ) -> Result<Vec<Arc<Record>>, StoreError> {
-        let records = self.read_from(ctx, &header.id, from, PAGE).await?;
-        // Asked second, so that it also covers the read.
+    ) -> Result<(), StoreError> {
         let same = *self.info(ctx, &header.id).await?.header == *header;
-        same.then_some(records).ok_or_else(|| StoreError::NotFound(header.id.clone()))
+        same.then_some(()).ok_or_else(|| StoreError::NotFound(header.id.clone()))
     }
 
     /// The stored [`Attachment`] with this sequence number, with its content.

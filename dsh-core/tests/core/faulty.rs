@@ -61,6 +61,15 @@ impl SessionStore for Faulty<MemoryStore> {
         self.wrap(self.inner.fork(source, header, state).await?)
     }
 
+    async fn import(
+        &self,
+        header: Arc<SessionHeader>,
+        records: Vec<Arc<Record>>,
+        state: SessionState,
+    ) -> Stored<()> {
+        self.inner.import(header, records, state).await
+    }
+
     async fn writer(&self, id: SessionId) -> Stored<Box<dyn LogWriter>> {
         self.wrap(self.inner.writer(id).await?)
     }

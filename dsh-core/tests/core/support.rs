@@ -45,8 +45,9 @@ impl Disk {
     /// With the first `len` records of `log`, as a crash would leave them.
     pub async fn holding(log: &Log, len: u64) -> Result<Self> {
         let (disk, part) = (Self::default(), log.prefix(len).ok_or("past the end")?);
-        let mut writer = disk.0.create(part.header().clone()).await?;
-        writer.append(part.records().cloned().collect(), part.state()).await?;
+        disk.0
+            .import(part.header().clone(), part.records().cloned().collect(), part.state())
+            .await?;
         Ok(disk)
     }
 

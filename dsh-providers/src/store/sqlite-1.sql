@@ -12,6 +12,7 @@ CREATE TABLE dsh_sessions (
 CREATE INDEX dsh_sessions_by_age ON dsh_sessions (created_at, id);
 CREATE INDEX dsh_sessions_by_owner ON dsh_sessions (owner, created_at, id);
 CREATE INDEX dsh_sessions_by_state ON dsh_sessions (state, created_at, id);
+CREATE INDEX dsh_sessions_by_both ON dsh_sessions (owner, state, created_at, id);
 
 CREATE TABLE dsh_parts (
     session INTEGER NOT NULL,

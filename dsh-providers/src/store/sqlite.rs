@@ -2,7 +2,7 @@ use std::fs::{self, DirBuilder, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use dsh_core::cordis::{self, BoxPlugin, Context, Inject, IntoPlugin};
 use dsh_core::session::store::{
@@ -232,29 +232,7 @@ impl SqliteStore {
 
     fn writer_of(&self, id: &SessionId, key: i64) -> Result<Box<dyn LogWriter>, Failed> {
         let lock = self.lock(key)?.ok_or_else(|| StoreError::Locked(id.clone()))?;
-        Ok(Box::new(Writer { store: self.clone(), key, lock: Arc::new(Mutex::new(lock)) }))
-    }
-
-    async fn insert(
-        &self,
-        source: Option<Arc<SessionHeader>>,
-        header: Arc<SessionHeader>,
-        state: SessionState,
-    ) -> Result<Box<dyn LogWriter>, StoreError> {
-        self.change(move |store, db| {
-            let inserted =
-                rows(db, sql::INSERT, sql::new_row(&header, state)?, first_column)?.pop();
-            let key = inserted.ok_or_else(|| StoreError::Exists(header.id.clone()))?;
-            let len = int(header.shared_len());
-            if let Some(source) = source {
-                let (source_key, info) = find(db, sql::INFO, &source.id, key_and_info)?;
-                info.check_source(&source, &header)?;
-                execute(db, sql::SHARE_PARTS, [key, source_key, len])?;
-            }
-            execute(db, sql::ADD_OWN_PART, [key, len])?;
-            store.writer_of(&header.id, key)
-        })
-        .await
+        Ok(Box::new(Writer { store: self.clone(), key, lock: Arc::new(Mutex::new(Some(lock))) }))
     }
 
     /// Removes the sessions that `query` finds, and returns as an erasure does.
@@ -275,21 +253,37 @@ impl SqliteStore {
             Ok((count, open))
         };
         let (count, open) = self.change(remove).await?;
-        // Until this, the write-ahead log has the old pages.
-        let checkpoint = "PRAGMA wal_checkpoint(TRUNCATE)";
-        let busy = self.on(&self.writing, |_, db| rows(db, checkpoint, [], first_column)).await?;
-        if busy != [0] {
-            let why = "a long read keeps what was removed in the write-ahead log; try again";
-            return Err(StoreError::other(why));
-        }
+        self.empty_write_ahead_log().await?;
         sql::erased(count, open)
+    }
+
+    /// Until this, it has the old pages. Appends go on while this waits for readers to finish.
+    async fn empty_write_ahead_log(&self) -> Result<(), StoreError> {
+        let try_once = |_: &Self, db: &mut Connection| {
+            db.busy_timeout(Duration::ZERO)?;
+            let busy = rows(db, "PRAGMA wal_checkpoint(TRUNCATE)", [], first_column);
+            db.busy_timeout(PATIENCE)?;
+            Ok(busy? == [0])
+        };
+        let deadline = Instant::now() + PATIENCE;
+        while !self.on(&self.writing, try_once).await? {
+            if Instant::now() > deadline {
+                let why = "a long read keeps what was removed in the write-ahead log; try again";
+                return Err(StoreError::other(why));
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        Ok(())
     }
 }
 
 #[cordis::service]
 impl SessionStore for SqliteStore {
     async fn create(&self, header: Arc<SessionHeader>) -> Result<Box<dyn LogWriter>, StoreError> {
-        self.insert(None, header, SessionState::Idle).await
+        self.change(move |it, db| {
+            it.writer_of(&header.id, insert(db, &header, SessionState::Idle)?)
+        })
+        .await
     }
 
     async fn fork(
@@ -298,7 +292,23 @@ impl SessionStore for SqliteStore {
         header: Arc<SessionHeader>,
         state: SessionState,
     ) -> Result<Box<dyn LogWriter>, StoreError> {
-        self.insert(Some(source), header, state).await
+        self.change(move |store, db| {
+            let (source_key, info) = find(db, sql::INFO, &source.id, key_and_info)?;
+            info.check_source(&source, &header)?;
+            let key = insert(db, &header, state)?;
+            execute(db, sql::SHARE_PARTS, [key, source_key, int(header.shared_len())])?;
+            store.writer_of(&header.id, key)
+        })
+        .await
+    }
+
+    async fn import(
+        &self,
+        header: Arc<SessionHeader>,
+        records: Vec<Arc<Record>>,
+        state: SessionState,
+    ) -> Result<(), StoreError> {
+        self.change(move |_, db| append(db, insert(db, &header, state)?, &records, state)).await
     }
 
     async fn writer(&self, id: SessionId) -> Result<Box<dyn LogWriter>, StoreError> {
@@ -347,6 +357,31 @@ impl SessionStore for SqliteStore {
     }
 }
 
+/// Returns the new session's key.
+fn insert(db: &Connection, header: &SessionHeader, state: SessionState) -> Result<i64, Failed> {
+    let inserted = rows(db, sql::INSERT, sql::new_row(header, state)?, first_column)?.pop();
+    let key = inserted.ok_or_else(|| StoreError::Exists(header.id.clone()))?;
+    execute(db, sql::ADD_OWN_PART, [key, int(header.shared_len())]).map(|()| key)
+}
+
+fn append(
+    db: &Connection,
+    key: i64,
+    records: &[Arc<Record>],
+    state: SessionState,
+) -> Result<(), Failed> {
+    let Some(last) = records.last() else { return Ok(()) };
+    let advance =
+        "UPDATE dsh_sessions SET len = $2, state = $3, updated_at = $4 WHERE key = $1 AND len < $2";
+    execute(db, advance, (key, int(last.seq) + 1, sql::state_name(state)?, int(last.time)))?;
+    let mut insert = db.prepare_cached("INSERT OR IGNORE INTO dsh_events VALUES (?, ?, ?, ?)")?;
+    for record in records {
+        let (light, whole) = sql::encode(record)?;
+        insert.execute((key, int(record.seq), light, whole))?;
+    }
+    Ok(())
+}
+
 fn decoder(id: &SessionId, mut due: u64) -> impl FnMut(&Row<'_>) -> Result<Arc<Record>, Failed> {
     move |row| {
         let json =
@@ -372,7 +407,7 @@ struct Writer {
     store: SqliteStore,
     key: i64,
     /// A write has it until it ends, which may be after its future is dropped.
-    lock: Arc<Mutex<Lock>>,
+    lock: Arc<Mutex<Option<Lock>>>,
 }
 
 #[cordis::service]
@@ -382,28 +417,14 @@ impl LogWriter for Writer {
         records: Vec<Arc<Record>>,
         state: SessionState,
     ) -> Result<(), StoreError> {
-        let Some(last) = records.last().cloned() else { return Ok(()) };
         let (key, lock) = (self.key, self.lock.clone().lock_owned().await);
-        let append = move |_: &_, db: &Connection| {
-            let advance = "UPDATE dsh_sessions SET len = $2, state = $3, updated_at = $4
-                           WHERE key = $1 AND len < $2";
-            execute(
-                db,
-                advance,
-                (key, int(last.seq) + 1, sql::state_name(state)?, int(last.time)),
-            )?;
-            let mut insert =
-                db.prepare_cached("INSERT OR IGNORE INTO dsh_events VALUES (?, ?, ?, ?)")?;
-            for record in records {
-                let (light, whole) = sql::encode(&record)?;
-                insert.execute((key, int(record.seq), light, whole))?;
-            }
-            Ok(lock)
-        };
-        self.store.change(append).await.map(drop)
+        self.store
+            .change(move |_, db| append(db, key, &records, state).map(|()| lock))
+            .await
+            .map(drop)
     }
 
     async fn close(self: Box<Self>) {
-        drop(self.lock.lock().await);
+        self.lock.lock().await.take();
     }
 }

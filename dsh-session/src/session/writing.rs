@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::{Session, State};
-use crate::store::{LogWriter, StoreError};
+use crate::store::{LogWriter, PAGE, StoreError};
 use crate::{Log, Record};
 
 /// Keeps a [`Session`] from giving up its writer. See [`Session::hold`].
@@ -134,8 +134,9 @@ impl Session {
 
     async fn catch_up(&self) -> Result<(), StoreError> {
         loop {
-            let next = self.0.sessions.next_records(&self.0.ctx, self.header(), self.synced());
-            let records = next.await?;
+            let (sessions, ctx) = (&self.0.sessions, &self.0.ctx);
+            let records = sessions.read_from(ctx, self.id(), self.synced(), PAGE).await?;
+            sessions.check_same(ctx, self.header()).await?;
             if records.is_empty() {
                 return Ok(());
             }

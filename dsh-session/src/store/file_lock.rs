@@ -62,12 +62,13 @@ fn is_at(file: &File, path: &Path) -> io::Result<bool> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
         named => named?,
     };
-    #[cfg(unix)]
-    let identity = |it: &fs::Metadata| {
-        use std::os::unix::fs::MetadataExt;
-        (it.dev(), it.ino())
-    };
-    #[cfg(not(unix))]
-    let identity = |it: &fs::Metadata| it.created().ok();
     Ok(identity(&named) == identity(&file.metadata()?))
+}
+
+/// What the names of one file have in common.
+pub(super) fn identity(file: &fs::Metadata) -> impl Eq + std::hash::Hash + use<> {
+    #[cfg(unix)]
+    return (std::os::unix::fs::MetadataExt::dev(file), std::os::unix::fs::MetadataExt::ino(file));
+    #[cfg(not(unix))]
+    return (file.created().ok(), file.len());
 }

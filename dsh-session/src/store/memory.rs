@@ -82,6 +82,20 @@ impl SessionStore for MemoryStore {
         self.insert(SessionInfo::new(header, state), records)
     }
 
+    async fn import(
+        &self,
+        header: Arc<SessionHeader>,
+        records: Vec<Arc<Record>>,
+        state: SessionState,
+    ) -> Result<(), StoreError> {
+        let (mut info, mut all) = (SessionInfo::new(header, state), SharedList::default());
+        for record in records {
+            (info.len, info.updated_at) = (record.seq + 1, record.time);
+            all.push(record);
+        }
+        self.insert(info, all).map(drop)
+    }
+
     async fn writer(&self, id: SessionId) -> Result<Box<dyn LogWriter>, StoreError> {
         Ok(Box::new(self.lock(&id)?))
     }

@@ -41,6 +41,14 @@ pub trait SessionStore: Send + Sync + 'static {
         state: SessionState,
     ) -> Result<Box<dyn LogWriter>, StoreError>;
 
+    /// Stores a session with `records`, which leave it in `state`. A crash leaves all of it or none.
+    async fn import(
+        &self,
+        header: Arc<SessionHeader>,
+        records: Vec<Arc<Record>>,
+        state: SessionState,
+    ) -> Result<(), StoreError>;
+
     /// Becomes a session's writer. While another lives, in any process, it fails with
     /// [`StoreError::Locked`].
     async fn writer(&self, id: SessionId) -> Result<Box<dyn LogWriter>, StoreError>;

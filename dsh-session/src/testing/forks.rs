@@ -152,3 +152,55 @@ pub(super) async fn erasure_leaves_nothing_of_an_owner(
     same(b.sessions.erase(b.ctx(), &owner.into()).await?, 0)?;
     same(a.texts("spared").await?, ["innocent"])
 }
+
+pub(super) async fn an_import_under_a_reused_id_is_another_session(
+    a: &World,
+    b: &World,
+    holds: &impl AsyncFn(&str) -> Result<bool>,
+) -> Result<()> {
+    let mut first = header("exported", Some("ada"))?;
+    first.params = "ONLY-IN-THE-HEADER".into();
+    let source = a.sessions.create(a.ctx(), first).await?;
+    attach(&source, "attached")?;
+    say(&source, ["common"]).await?;
+    let export = source.export().await?;
+    source.close().await?;
+    for owner in ["ada", "bob"] {
+        let source = b.open("exported").await?;
+        say(&source, [format!("SAID-BY-{owner}"), "unshared".into()]).await?;
+        fork(a, &source, Some(2), owner).await?.close().await?;
+        source.close().await?;
+        fails(a.sessions.import(a.ctx(), &export, None).await, "Exists")?;
+        a.delete("exported").await?;
+        same(holds("ONLY-IN-THE-HEADER").await?, false)?;
+        a.sessions.import(a.ctx(), &export, Some("bob".into())).await?;
+    }
+    same(records(&b.sessions.export(b.ctx(), source.id()).await?), records(&export))?;
+    same(b.texts("bob").await?, ["common", "SAID-BY-bob"])?;
+    a.sessions.erase(a.ctx(), &"ada".into()).await?;
+    same((holds("SAID-BY-ada").await?, holds("SAID-BY-bob").await?), (false, true))
+}
+
+pub(super) async fn an_erasure_that_succeeds_has_missed_no_fork(
+    a: &World,
+    b: &World,
+) -> Result<()> {
+    let owner = "racer".into();
+    for round in 0..40 {
+        let source = a.sessions.create(a.ctx(), header("raced", Some("racer"))?).await?;
+        say(&source, ["text"]).await?;
+        source.close().await?;
+        let forked = source.fork(a.ctx(), None, header("raced-fork", Some("racer"))?);
+        let erased = async {
+            (0..round * 20).for_each(|_| std::thread::yield_now());
+            b.sessions.erase(b.ctx(), &owner).await
+        };
+        let (forked, erased) = futures_util::future::join(forked, erased).await;
+        if let Ok(fork) = forked {
+            fails(erased, "Locked")?;
+            fork.close().await?;
+        }
+        b.sessions.erase(b.ctx(), &owner).await?;
+    }
+    Ok(())
+}

@@ -74,6 +74,8 @@ pub async fn check_store(
         forks::a_fork_needs_its_very_source,
         forks::deletion_keeps_only_what_forks_share(holds),
         forks::erasure_leaves_nothing_of_an_owner(holds),
+        forks::an_import_under_a_reused_id_is_another_session(holds),
+        forks::an_erasure_that_succeeds_has_missed_no_fork,
     }
     for world in [a, b] {
         world.root.shutdown().await.ok();

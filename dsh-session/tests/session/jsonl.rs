@@ -152,6 +152,23 @@ async fn a_source_that_was_moved_out_of_the_store_is_never_cut() {
 }
 
 #[tokio::test]
+async fn deletion_trims_links_that_a_backup_made_copies_and_finishes_after_a_crash() {
+    for crashed in [false, true] {
+        let disk = with_a_fork().await;
+        let link = disk.folder.path().join("forks/f/6.jsonl");
+        fs::remove_file(&link).and_then(|()| fs::write(&link, GOLDEN)).unwrap();
+        if crashed {
+            fs::remove_file(&disk.file).unwrap();
+        }
+        let deleted = disk.world.sessions.delete(&disk.world.root, &id("s")).await;
+        assert_eq!(
+            (deleted.is_err(), fs::read_to_string(link).unwrap().lines().count()),
+            (crashed, 7)
+        );
+    }
+}
+
+#[tokio::test]
 async fn a_fork_without_its_links_says_what_is_missing() {
     let disk = with_a_fork().await;
     fs::remove_dir_all(disk.folder.path().join("forks")).unwrap();
@@ -165,6 +182,7 @@ async fn erasure_takes_copies_and_what_a_crash_left_and_fails_at_a_file_that_it_
     let (World { root, sessions }, path) = (&disk.world, |name| disk.folder.path().join(name));
     fs::write(path("f.jsonl"), "").unwrap();
     fs::write(path("copy.jsonl"), GOLDEN).unwrap();
+    fs::write(path("half.draft"), &GOLDEN[..500]).unwrap();
     fs::write(path("newer.jsonl"), "{\"format\":\"dsh-session\",\"version\":2}\n").unwrap();
     assert!(matches!(
         sessions.erase(root, &"ada".into()).await,

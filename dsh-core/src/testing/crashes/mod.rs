@@ -135,8 +135,7 @@ async fn start(
 ) -> Result<Agent> {
     let store = MemoryStore::default();
     if let Some(log) = stored {
-        let mut writer = store.create(log.header().clone()).await?;
-        writer.append(log.records().cloned().collect(), log.state()).await?;
+        store.import(log.header().clone(), log.records().cloned().collect(), log.state()).await?;
     }
     let shared = store.clone();
     let register = |ctx: Context, sessions: Inject<Sessions>| async move {

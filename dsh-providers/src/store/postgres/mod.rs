@@ -2,6 +2,7 @@ mod options;
 mod presence;
 mod writer;
 
+use std::collections::HashSet;
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -121,6 +122,19 @@ fn decode(id: &SessionId, from: u64, rows: &[Row]) -> Result<Vec<Arc<Record>>, F
     rows.iter().zip(from..=u64::MAX).map(decode).collect()
 }
 
+/// Returns the new session's key.
+async fn insert(
+    db: &impl GenericClient,
+    header: &SessionHeader,
+    state: SessionState,
+) -> Result<i64, Failed> {
+    let row = sql::new_row(header, state)?;
+    let inserted =
+        rows(db, sql::INSERT, &[&row.0, &row.1, &row.2, &row.3, &row.4, &row.5]).await?.pop();
+    let key = inserted.ok_or_else(|| StoreError::Exists(header.id.clone()))?.try_get(0)?;
+    rows(db, sql::ADD_OWN_PART, &[&key, &int(header.shared_len())]).await.map(|_| key)
+}
+
 async fn migrate(db: &mut Object) -> Result<(), Failed> {
     let change = db.transaction().await?;
     change.batch_execute(TAKE_TURNS).await?;
@@ -168,8 +182,12 @@ impl PostgresStore {
         work: impl Future<Output = Result<T, Failed>>,
     ) -> Result<T, StoreError> {
         let limit = self.0.options.timeout;
-        let late = |_| StoreError::other(format!("PostgreSQL did not answer within {limit:?}"));
-        tokio::time::timeout(limit, work).await.map_err(late)?.map_err(|Failed(error)| error)
+        let Ok(done) = tokio::time::timeout(limit, work).await else {
+            // Its connection is back in the pool with the query pending, and the others may be as dead.
+            self.0.pool.retain(|_, _| false);
+            return Err(StoreError::other(format!("PostgreSQL did not answer within {limit:?}")));
+        };
+        done.map_err(|Failed(error)| error)
     }
 
     /// A new one if the last was lost. The sessions that still name that one are free until their next
@@ -193,15 +211,13 @@ impl PostgresStore {
     where
         Fut: Future<Output = Result<Writer, Failed>> + Send + 'static,
     {
-        self.in_time(async {
-            let writer = Writer::new(self.clone(), id, self.presence().await?);
-            let claimed = tokio::spawn(claim(self.clone(), writer)).await;
-            Ok(Box::new(claimed.map_err(StoreError::other)??) as Box<dyn LogWriter>)
-        })
-        .await
+        let writer = Writer::new(self.clone(), id, self.in_time(self.presence()).await?);
+        let (store, claim) = (self.clone(), claim(self.clone(), writer));
+        let claimed = tokio::spawn(async move { store.in_time(claim).await }).await;
+        Ok(Box::new(claimed.map_err(StoreError::other)??))
     }
 
-    async fn insert(
+    async fn start(
         &self,
         source: Option<Arc<SessionHeader>>,
         header: Arc<SessionHeader>,
@@ -209,11 +225,8 @@ impl PostgresStore {
     ) -> Result<Box<dyn LogWriter>, StoreError> {
         self.claiming(header.id.clone(), |store, mut writer| async move {
             let mut db = store.connection().await?;
-            let (change, row) = (db.transaction().await?, sql::new_row(&header, state)?);
-            let inserted =
-                rows(&change, sql::INSERT, &[&row.0, &row.1, &row.2, &row.3, &row.4, &row.5]).await;
-            let inserted = inserted?.pop().ok_or_else(|| StoreError::Exists(header.id.clone()))?;
-            let (key, len): (i64, _) = (inserted.try_get(0)?, int(header.shared_len()));
+            let change = db.transaction().await?;
+            let (key, len) = (insert(&change, &header, state).await?, int(header.shared_len()));
             if let Some(source) = source {
                 // This holds back the source's deletion, and not its writer.
                 let row =
@@ -221,7 +234,6 @@ impl PostgresStore {
                 info(&row)?.check_source(&source, &header)?;
                 rows(&change, sql::SHARE_PARTS, &[&key, &row.try_get::<_, i64>(0)?, &len]).await?;
             }
-            rows(&change, sql::ADD_OWN_PART, &[&key, &len]).await?;
             writer.claim(&change).await?;
             change.commit().await?;
             Ok(writer)
@@ -232,20 +244,28 @@ impl PostgresStore {
     /// Removes the sessions that `query` finds, and returns as an erasure does.
     async fn remove(&self, query: &str, by: &str) -> Result<u64, Failed> {
         let mut db = self.in_time(self.connection()).await?;
-        let change = db.transaction().await?;
+        let change = self.in_time(async { Ok(db.transaction().await?) }).await?;
         change.batch_execute(TAKE_TURNS).await?;
-        let (mut count, mut open) = (0, None);
+        let (mut count, mut open, mut seen) = (0, None, HashSet::new());
         let delete = format!("{} AND {FREE} RETURNING key", sql::DELETE_SESSION);
-        for row in rows(&change, query, &[&by]).await? {
-            let key: i64 = row.try_get(0)?;
-            if rows(&change, &delete, &[&key]).await?.is_empty() {
-                open = Some(row.try_get(1)?);
-                continue;
+        // A deletion waits for a fork that is being made, which only a further look finds.
+        let mut found = true;
+        while std::mem::take(&mut found) {
+            for row in rows(&change, query, &[&by]).await? {
+                let key: i64 = row.try_get(0)?;
+                if !seen.insert(key) {
+                    continue;
+                }
+                found = true;
+                if rows(&change, &delete, &[&key]).await?.is_empty() {
+                    open = Some(row.try_get(1)?);
+                    continue;
+                }
+                for part in rows(&change, sql::DELETE_PARTS, &[&key]).await? {
+                    rows(&change, sql::DELETE_UNCOVERED, &[&part.try_get::<_, i64>(0)?]).await?;
+                }
+                count += 1;
             }
-            for part in rows(&change, sql::DELETE_PARTS, &[&key]).await? {
-                rows(&change, sql::DELETE_UNCOVERED, &[&part.try_get::<_, i64>(0)?]).await?;
-            }
-            count += 1;
         }
         change.commit().await?;
         Ok(sql::erased(count, open)?)
@@ -255,7 +275,7 @@ impl PostgresStore {
 #[cordis::service]
 impl SessionStore for PostgresStore {
     async fn create(&self, header: Arc<SessionHeader>) -> Result<Box<dyn LogWriter>, StoreError> {
-        self.insert(None, header, SessionState::Idle).await
+        self.start(None, header, SessionState::Idle).await
     }
 
     async fn fork(
@@ -264,7 +284,25 @@ impl SessionStore for PostgresStore {
         header: Arc<SessionHeader>,
         state: SessionState,
     ) -> Result<Box<dyn LogWriter>, StoreError> {
-        self.insert(Some(source), header, state).await
+        self.start(Some(source), header, state).await
+    }
+
+    async fn import(
+        &self,
+        header: Arc<SessionHeader>,
+        records: Vec<Arc<Record>>,
+        state: SessionState,
+    ) -> Result<(), StoreError> {
+        let import = async {
+            let mut db = self.in_time(self.connection()).await?;
+            let change = self.in_time(async { Ok(db.transaction().await?) }).await?;
+            insert(&change, &header, state).await?;
+            for batch in records.chunks(writer::BATCH) {
+                writer::append(&change, &header.id, None, batch, state).await?;
+            }
+            Ok(change.commit().await?)
+        };
+        import.await.map_err(|Failed(error)| error)
     }
 
     async fn writer(&self, id: SessionId) -> Result<Box<dyn LogWriter>, StoreError> {

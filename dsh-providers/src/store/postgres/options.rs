@@ -64,7 +64,7 @@ impl Postgres {
         Self { lease: lease.clamp(Duration::from_millis(100), Duration::from_secs(86_400)), ..self }
     }
 
-    /// Sets how long anything but a removal or a migration may take. The default is 30 seconds.
+    /// Sets how long anything but a removal, an import or a migration may take. The default is 30 seconds.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }

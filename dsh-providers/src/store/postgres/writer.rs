@@ -5,13 +5,14 @@ use dsh_core::cordis;
 use dsh_core::session::store::{LogWriter, StoreError};
 use dsh_core::session::{Record, SessionId, SessionState};
 use tokio::runtime::Handle;
+use tokio_postgres::types::ToSql;
 
 use super::presence::Presence;
 use super::{FREE, Failed, PostgresStore, find, random, rows};
 use crate::store::sql::{self, int};
 
 /// The most records in one statement, which keeps an import below the protocol's size limit.
-const BATCH: usize = 4096;
+pub(super) const BATCH: usize = 4096;
 
 /// One statement, so one round trip. It gives no row, and inserts none, unless the fence is current.
 const APPEND: &str = "
@@ -21,7 +22,7 @@ const APPEND: &str = "
             len = GREATEST(len, $4),
             state = CASE WHEN len < $4 THEN $5 ELSE state END,
             updated_at = CASE WHEN len < $4 THEN $6 ELSE updated_at END
-        WHERE id = $1 AND fence = $2 RETURNING key
+        WHERE id = $1 AND fence IS NOT DISTINCT FROM $2 RETURNING key
     ), events AS (
         INSERT INTO dsh_events
         SELECT key, new.* FROM session, unnest($7::bigint[], $8::text[], $9::text[]) AS new
@@ -57,27 +58,36 @@ impl Writer {
     }
 
     async fn write(&mut self, records: &[Arc<Record>], state: SessionState) -> Result<(), Failed> {
-        let Some(last) = records.last() else { return Ok(()) };
-        let (len, state, time) = (int(last.seq) + 1, sql::state_name(state)?, int(last.time));
-        let numbers: Vec<_> = records.iter().map(|record| int(record.seq)).collect();
-        let (light, whole): (Vec<_>, Vec<_>) =
-            records.iter().map(|record| sql::encode(record)).collect::<Result<_, _>>()?;
         let number = self.presence.insert(self.store.presence().await?).number;
-        let (db, id) = (self.store.connection().await?, self.id.as_str());
-        let parameters = [
-            &id as _,
-            &self.fence as _,
-            &number as _,
-            &len as _,
-            &state as _,
-            &time as _,
-            &numbers as _,
-            &light as _,
-            &whole as _,
-        ];
-        let fenced = rows(&db, APPEND, &parameters).await?.is_empty();
-        if fenced { Err(StoreError::Fenced(self.id.clone()).into()) } else { Ok(()) }
+        append(
+            &self.store.connection().await?,
+            &self.id,
+            Some((self.fence, number)),
+            records,
+            state,
+        )
+        .await
     }
+}
+
+/// `writer` is its fence and the number of its presence, or `None` for a session that has no writer.
+pub(super) async fn append(
+    db: &impl GenericClient,
+    id: &SessionId,
+    writer: Option<(i64, i64)>,
+    records: &[Arc<Record>],
+    state: SessionState,
+) -> Result<(), Failed> {
+    let (Some(last), (fence, number)) = (records.last(), writer.unzip()) else { return Ok(()) };
+    let (len, state, time) = (int(last.seq) + 1, sql::state_name(state)?, int(last.time));
+    let numbers: Vec<_> = records.iter().map(|record| int(record.seq)).collect();
+    let (light, whole): (Vec<_>, Vec<_>) =
+        records.iter().map(|record| sql::encode(record)).collect::<Result<_, _>>()?;
+    let name = id.as_str();
+    let parameters: [&(dyn ToSql + Sync); _] =
+        [&name, &fence, &number, &len, &state, &time, &numbers, &light, &whole];
+    let fenced = rows(db, APPEND, &parameters).await?.is_empty();
+    if fenced { Err(StoreError::Fenced(id.clone()).into()) } else { Ok(()) }
 }
 
 #[cordis::service]

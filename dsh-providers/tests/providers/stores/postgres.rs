@@ -143,6 +143,27 @@ async fn a_lost_database_fails_the_turn_before_its_tool_and_the_session_then_goe
     Ok(())
 }
 
+#[tokio::test]
+#[ignore = "needs PostgreSQL's programs in DSH_TEST_POSTGRES"]
+async fn a_connection_that_goes_silent_is_not_used_again() -> Result<()> {
+    let cluster = Cluster::start();
+    let store = postgres_store(cluster.url())
+        .pool_size(1)
+        .timeout(Duration::from_secs(1))
+        .connect()
+        .await?;
+    let pooled =
+        "SELECT pid FROM pg_stat_activity WHERE application_name = 'dsh' AND query = 'COMMIT'";
+    let backend = cluster.sql(pooled);
+    let signal = |name| cluster.run("sh".as_ref(), &["-c", &format!("kill -{name} {backend}")]);
+    signal("STOP");
+    let (first, second) = (store.info("a".parse()?).await, store.info("a".parse()?).await);
+    signal("CONT");
+    assert!(first.unwrap_err().to_string().contains("did not answer within 1s"));
+    assert!(matches!(second, Err(StoreError::NotFound(_))), "{second:?}");
+    Ok(())
+}
+
 /// Stops its own process between a call's approval by the policies and its dispatch.
 async fn freeze_before_a_tool(url: &str) -> Result<()> {
     let act = Tool::new("act", "", |_: NoArgs| async {
@@ -152,7 +173,7 @@ async fn freeze_before_a_tool(url: &str) -> Result<()> {
     let harness = Harness::builder().plugin(acting()).store(store_at(url)).start().await?;
     harness.context().on(|_: PreExecute| async {
         println!("freezing");
-        std::process::Command::new("sh").args(["-c", "kill -STOP $PPID"]).status()?;
+        std::process::Command::new("sh").args(["-c", "kill -STOP $PPID; sleep 1"]).status()?;
         Ok(Verdict::Allow)
     });
     let outcome = harness.agent(MODEL).tool(act).open("a").await?.run("go").await;

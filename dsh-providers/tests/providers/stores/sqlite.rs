@@ -56,6 +56,22 @@ async fn erasure_leaves_no_copy_however_the_owners_rows_were_mixed() -> Result<(
 }
 
 #[tokio::test]
+async fn a_deletion_that_waits_for_a_reader_holds_up_no_one_else() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("sessions.db");
+    let (store, reader) = (SqliteStore::open(&path).await?, rusqlite::Connection::open(&path)?);
+    store.create(SessionHeader::new("a".parse()?).into()).await?;
+    reader.execute_batch("BEGIN; SELECT count(*) FROM dsh_sessions")?;
+    let meanwhile = async {
+        while store.info("a".parse()?).await.is_ok() {}
+        store.create(SessionHeader::new("b".parse()?).into()).await?;
+        Ok::<_, Error>(reader.execute_batch("COMMIT")?)
+    };
+    let (deleted, created) = tokio::join!(store.delete("a".parse()?), meanwhile);
+    created.and(Ok(deleted?))
+}
+
+#[tokio::test]
 async fn damage_a_newer_schema_and_a_foreign_file_are_refused_and_left_alone() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let (path, id) = (folder.path().join("sessions.db"), || "s".parse());

@@ -2,18 +2,20 @@
 //!
 //! For each file that holds some of its first events, the fork `ID` has a hard link
 //! `forks/ID/N.jsonl`, which gives it the events before number `N`. A link outlives the deletion of the
-//! file's own session. The caller holds the store's lock while it changes links.
+//! file's own session. That session has a folder too, even if it is empty, so that deleting it is known
+//! to need a sweep. The caller holds the store's lock while it changes links.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use super::files::{create_folder, entries, sync, write_new};
-use super::format::failed_at;
-use super::reading::{BULK, GLANCE, with_reader};
+use super::format::{failed_at, write_header};
+use super::reading::{GLANCE, with_reader};
 use crate::store::StoreError;
-use crate::{SessionHeader, SessionId};
+use crate::store::file_lock::identity;
+use crate::{SessionHeader, SessionId, SessionState};
 
 const FORKS: &str = "forks";
 
@@ -67,7 +69,7 @@ pub(super) fn link(
     files.push(Link { path: source.to_owned(), upto: u64::MAX });
     let link = || {
         remove(&folder)?;
-        create_folder(&folder)?;
+        create_folder(&folder_of(source)).and_then(|()| create_folder(&folder))?;
         let mut start = 0;
         for Link { path, upto } in files {
             if std::mem::replace(&mut start, upto) < len {
@@ -86,67 +88,82 @@ fn remove(folder: &Path) -> io::Result<()> {
         .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
-/// Whether deleting this session can leave anything for [`sweep`].
-pub(super) fn is_involved(file: &File, path: &Path) -> bool {
-    #[cfg(unix)]
-    let linked = !file.metadata().is_ok_and(|it| std::os::unix::fs::MetadataExt::nlink(&it) == 1);
-    #[cfg(not(unix))]
-    let linked = file.metadata().is_ok();
-    linked || folder_of(path).exists()
+/// Whether deleting the session at `path` leaves anything for [`sweep`].
+pub(super) fn is_involved(path: &Path) -> bool {
+    folder_of(path).exists()
 }
 
-/// Removes the links of forks that are gone, and the events of deleted sessions that no fork shares.
-/// It goes by the files alone, so it also finishes what a dead process began.
+/// Removes the links of forks that are gone, and the events of deleted sessions that no fork shares. It
+/// goes by the files alone, so it also finishes what a dead process began. A file that can't be trimmed
+/// is an error if its header passes `matters`.
 pub(super) fn sweep(
     store: &Path,
     path_of: impl Fn(&SessionId) -> PathBuf,
+    matters: impl Fn(&SessionHeader) -> bool,
 ) -> Result<(), StoreError> {
-    // `Err` is a file that can't be read, which is no reason to remove anything.
-    let header_of = |path: &Path| match path.try_exists() {
-        Ok(false) => Ok(None),
-        _ => with_reader(path, GLANCE, |_, header| Ok(header)),
-    };
-    let mut by_origin = HashMap::<_, Vec<_>>::new();
+    let header_of = |path: &Path| with_reader(path, GLANCE, |_, header| Ok(header));
+    let file_of = |path: &Path| fs::metadata(path).map(|file| identity(&file));
+    let (mut by_file, mut gone) = (HashMap::<_, Vec<_>>::new(), Vec::new());
     for folder in entries(&store.join(FORKS))?.into_iter().filter(|path| path.is_dir()) {
-        let session =
-            store.join(folder.file_name().unwrap_or_default()).with_added_extension("jsonl");
-        if header_of(&session).is_ok_and(|it| it.is_none_or(|it| it.forked_from.is_none())) {
-            let removed = remove(&folder).and_then(|()| sync(&store.join(FORKS)));
-            removed.map_err(failed_at(&folder))?;
-            continue;
-        }
+        let name = folder.file_name().unwrap_or_default();
+        let session = store.join(name).with_added_extension("jsonl");
+        // A file that can't be read is no reason to remove anything.
+        let header =
+            if matches!(session.try_exists(), Ok(false)) { Ok(None) } else { header_of(&session) };
+        let is_fork =
+            !header.as_ref().is_ok_and(|it| it.as_ref().is_none_or(|it| it.forked_from.is_none()));
         for link in links_in(&folder)? {
-            if let Ok(Some(origin)) = header_of(&link.path) {
-                by_origin.entry((origin.id, origin.created_at)).or_default().push(link);
+            match file_of(&link.path) {
+                Ok(file) if is_fork => by_file.entry(file).or_default().push(link),
+                _ => fs::remove_file(&link.path).map_err(failed_at(&link.path))?,
             }
         }
+        gone.extend(matches!(header, Ok(None)).then_some(folder));
     }
-    for ((id, created_at), links) in by_origin {
-        if header_of(&path_of(&id)).is_ok_and(|it| it.is_none_or(|it| it.created_at != created_at))
-        {
-            trim(&links)?;
+    let mut outcome = Ok(());
+    for (file, links) in by_file {
+        let Ok(Some(origin)) = header_of(&links[0].path) else { continue };
+        if !file_of(&path_of(&origin.id)).is_ok_and(|live| live == file) {
+            let trimmed = trim(&origin, &links);
+            outcome = if matters(&origin) { outcome.and(trimmed) } else { outcome };
         }
+    }
+    // These go last, so that a deletion that failed sweeps when it is tried again.
+    outcome?;
+    for folder in gone {
+        remove(&folder).and_then(|()| sync(&store.join(FORKS))).map_err(failed_at(&folder))?;
     }
     Ok(())
 }
 
-/// Points `links` at a copy that ends with the last event that any of them gives. The file itself is
-/// not cut, since someone may have moved it out of the store to keep it.
-fn trim(links: &[Link]) -> Result<(), StoreError> {
+/// Points `links`, which are names of one file, at a copy with a bare header and only the events that they
+/// give. The file itself is not cut, since someone may have moved it out of the store to keep it.
+fn trim(origin: &SessionHeader, links: &[Link]) -> Result<(), StoreError> {
     let Some(longest) = links.iter().max_by_key(|link| link.upto) else { return Ok(()) };
-    let needed = with_reader(&longest.path, BULK, |reader, _| {
-        reader.seek_to(longest.upto).map(|()| reader.end.offset)
+    let (start, end, len) = with_reader(&longest.path, GLANCE, |reader, _| {
+        let start = reader.end.offset;
+        reader.seek_to(longest.upto)?;
+        Ok((start, reader.end.offset, reader.file_len()?))
     })?;
-    let is_long = |link: &&Link| fs::metadata(&link.path).is_ok_and(|it| it.len() > needed);
-    if is_long(&longest) {
-        let copy = || write_new(&longest.path, File::open(&longest.path)?.take(needed), None);
-        copy().map_err(failed_at(&longest.path))?;
+    let mut bare = SessionHeader::new(origin.id.clone());
+    (bare.created_at, bare.owner) = (origin.created_at, origin.owner.clone());
+    if end == len && bare == *origin {
+        return Ok(());
     }
-    for Link { path, .. } in links.iter().filter(is_long) {
-        let draft = path.with_extension("new");
-        fs::remove_file(&draft).ok();
-        let linked = fs::hard_link(&longest.path, &draft).and_then(|()| fs::rename(&draft, path));
-        linked.map_err(failed_at(path))?;
-    }
-    Ok(())
+    let copy = || {
+        let (mut header, mut events) = (Vec::new(), File::open(&longest.path)?);
+        write_header(&mut header, &bare, SessionState::Idle)?;
+        events.seek(SeekFrom::Start(start))?;
+        write_new(&longest.path, header.chain(events.take(end - start)), None)?;
+        for Link { path, .. } in links {
+            let draft = path.with_extension("new");
+            if *path != longest.path {
+                fs::remove_file(&draft).ok();
+                fs::hard_link(&longest.path, &draft).and_then(|()| fs::rename(&draft, path))?;
+            }
+            path.parent().map_or(Ok(()), sync)?;
+        }
+        Ok(())
+    };
+    copy().map_err(failed_at(&longest.path))
 }

@@ -177,7 +177,7 @@ impl<'a> Reader<'a> {
     }
 
     fn place(&self) -> String {
-        format!("{}:{}", self.path.display(), self.number)
+        format!("{}:{}", self.path.display(), self.number.max(1))
     }
 
     pub(super) fn damaged(&self, why: impl std::fmt::Display) -> StoreError {

@@ -7,18 +7,22 @@ mod writer;
 
 use std::fmt;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cordis::Runtime;
 
+use super::file_lock::private;
 use super::{FileLock, Filter, LogWriter, SessionInfo, SessionStore, StoreError};
 use crate::{Log, Owner, Record, SessionHeader, SessionId, SessionState};
 use files::{create_folder, entries, sync};
 use format::{Reader, failed_at};
 use reading::{BULK, Contents, GLANCE, with_reader};
 use writer::LockedFile;
+
+/// The extension of a file that is being imported.
+const DRAFT: &str = "draft";
 
 /// Keeps each session as a JSON Lines file in one folder, readable only by its user.
 ///
@@ -119,23 +123,44 @@ impl JsonlStore {
         FileLock::wait(&self.folder.join(".lock"))
     }
 
-    /// The file is no session until its header is written, which is after `prepare`.
-    fn create_file(
-        &self,
-        header: &SessionHeader,
-        state: SessionState,
-        prepare: impl FnOnce(&Path) -> Result<(), StoreError>,
-    ) -> Result<Box<dyn LogWriter>, StoreError> {
+    /// Locks a file that is no session until its header is written.
+    fn claim(&self, header: &SessionHeader) -> Result<LockedFile, StoreError> {
         let exists = || StoreError::Exists(header.id.clone());
         create_folder(&self.folder).map_err(failed_at(&self.folder))?;
-        let mut locked = self.lock(&header.id, true).map_err(|error| match error {
+        let locked = self.lock(&header.id, true).map_err(|error| match error {
             StoreError::Locked(_) => exists(),
             other => other,
         })?;
         if Reader::new(&locked.file, &locked.path, GLANCE).header()?.is_some() {
             return Err(exists());
         }
-        prepare(&locked.path)?;
+        Ok(locked)
+    }
+
+    fn import_file(
+        &self,
+        header: &SessionHeader,
+        records: &[Arc<Record>],
+        state: SessionState,
+    ) -> Result<(), StoreError> {
+        let LockedFile { file: _lock, path, .. } = self.claim(header)?;
+        let (draft, mut text) = (path.with_extension(DRAFT), Vec::new());
+        let mut import = || {
+            format::write_header(&mut text, header, SessionState::Idle)?;
+            format::write_records(&mut text, records.iter(), state)?;
+            let mut file = private().write(true).create(true).truncate(true).open(&draft)?;
+            file.write_all(&text).and_then(|()| file.sync_all())?;
+            fs::rename(&draft, &path).and_then(|()| sync(&self.folder))
+        };
+        import().inspect_err(|_| drop(fs::remove_file(&draft))).map_err(failed_at(&path))
+    }
+
+    fn start_file(
+        &self,
+        mut locked: LockedFile,
+        header: &SessionHeader,
+        state: SessionState,
+    ) -> Result<Box<dyn LogWriter>, StoreError> {
         // An empty session's header becomes durable with its first records.
         let mut line = Vec::new();
         locked.len = header.shared_len();
@@ -152,7 +177,8 @@ impl JsonlStore {
     ) -> Result<impl Iterator<Item = Result<(PathBuf, SessionHeader), StoreError>>, StoreError>
     {
         let paths = entries(&self.folder)?.into_iter();
-        let logs = paths.filter(|path| path.extension().is_some_and(|it| it == "jsonl"));
+        let logs =
+            paths.filter(|path| path.extension().is_some_and(|it| it == "jsonl" || it == DRAFT));
         Ok(logs.filter_map(|path| match with_reader(&path, GLANCE, |_, header| Ok(header)) {
             Err(_) if !path.exists() => None,
             read => read.map(|header| Some((path, header?))).transpose(),
@@ -171,16 +197,22 @@ impl JsonlStore {
         }))
     }
 
-    fn sweep(&self) -> Result<(), StoreError> {
-        forks::sweep(&self.folder, |id| self.path(id))
+    fn sweep(&self, matters: impl Fn(&SessionHeader) -> bool) -> Result<(), StoreError> {
+        forks::sweep(&self.folder, |id| self.path(id), matters)
     }
 
     fn delete_file(&self, id: &SessionId) -> Result<(), StoreError> {
         let _links = self.lock_store().map_err(|error| open_error(id, &self.folder, error))?;
-        let LockedFile { file, path, .. } = self.lock(id, false)?;
-        let involved = forks::is_involved(&file, &path);
-        fs::remove_file(&path).and_then(|()| sync(&self.folder)).map_err(failed_at(&path))?;
-        if involved { self.sweep() } else { Ok(()) }
+        let deleted = self.lock(id, false).and_then(|LockedFile { file: _lock, path, .. }| {
+            fs::remove_file(path.with_extension(DRAFT)).ok();
+            fs::remove_file(&path).and_then(|()| sync(&self.folder)).map_err(failed_at(&path))
+        });
+        if matches!(deleted, Ok(()) | Err(StoreError::NotFound(_)))
+            && forks::is_involved(&self.path(id))
+        {
+            self.sweep(|origin| origin.id == *id)?;
+        }
+        deleted
     }
 
     fn erase_files(&self, owner: &Owner) -> Result<u64, StoreError> {
@@ -203,7 +235,7 @@ impl JsonlStore {
             outcome = outcome.and(removed);
         }
         sync(&self.folder).map_err(failed_at(&self.folder))?;
-        self.sweep().and(outcome).map(|()| erased)
+        self.sweep(|origin| origin.owner.as_ref() == Some(owner)).and(outcome).map(|()| erased)
     }
 }
 
@@ -217,7 +249,10 @@ fn open_error(id: &SessionId, path: &Path, error: io::Error) -> StoreError {
 #[async_trait::async_trait]
 impl SessionStore for JsonlStore {
     async fn create(&self, header: Arc<SessionHeader>) -> Result<Box<dyn LogWriter>, StoreError> {
-        self.blocking(move |store| store.create_file(&header, SessionState::Idle, |_| Ok(()))).await
+        self.blocking(move |store| {
+            store.start_file(store.claim(&header)?, &header, SessionState::Idle)
+        })
+        .await
     }
 
     async fn fork(
@@ -230,11 +265,20 @@ impl SessionStore for JsonlStore {
             let _links =
                 store.lock_store().map_err(|it| open_error(&source.id, &store.folder, it))?;
             store.load_info(&source.id)?.check_source(&source, &header)?;
-            store.create_file(&header, state, |path| {
-                forks::link(&store.path(&source.id), &source, path, header.shared_len())
-            })
+            let locked = store.claim(&header)?;
+            forks::link(&store.path(&source.id), &source, &locked.path, header.shared_len())?;
+            store.start_file(locked, &header, state)
         };
         self.blocking(fork).await
+    }
+
+    async fn import(
+        &self,
+        header: Arc<SessionHeader>,
+        records: Vec<Arc<Record>>,
+        state: SessionState,
+    ) -> Result<(), StoreError> {
+        self.blocking(move |store| store.import_file(&header, &records, state)).await
     }
 
     async fn writer(&self, id: SessionId) -> Result<Box<dyn LogWriter>, StoreError> {
