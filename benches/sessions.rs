@@ -147,8 +147,10 @@ async fn main() -> Result<()> {
     for bytes in [50, 1_000, 20_000] {
         let label = format!("results_of_{bytes}");
         write_long_log(&folder.join(&label), bytes).await?;
-        let mut opener = std::process::Command::new(std::env::current_exe()?);
-        assert!(opener.env("OPEN_LOG", label).status()?.success());
+        for _ in 0..3 {
+            let mut opener = std::process::Command::new(std::env::current_exe()?);
+            assert!(opener.env("OPEN_LOG", &label).status()?.success());
+        }
     }
     measure("jsonl", jsonl_store(folder.join("jsonl"))).await?;
     measure("sqlite", sqlite_store(folder.join("sessions.db"))).await?;

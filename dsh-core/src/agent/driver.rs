@@ -169,7 +169,7 @@ impl Driver {
         if let Some(request) = log.open_turn().and_then(|open| open.streaming) {
             let failure = Failure::new(ErrorCode::Interrupted, "the process stopped in mid-reply");
             let failed = RequestFailed { request, failure, usage: Default::default() };
-            log.append(LogEvent::RequestError(failed))?;
+            log.append(LogEvent::RequestError(failed.into()))?;
         }
         let state = Arc::new(TurnState::new(self.agent.clone(), live.closing.child(), values));
         control.turn = Some(state.clone());

@@ -92,7 +92,7 @@ impl<'a> Attempt<'a> {
         self.open = false;
         // Only a closed session refuses this, and then there is no one left to tell.
         let failed = RequestFailed { request: self.request, failure, usage: self.assembler.usage };
-        self.agent.session().append(LogEvent::RequestError(failed)).ok();
+        self.agent.session().append(LogEvent::RequestError(failed.into())).ok();
     }
 }
 

@@ -108,7 +108,7 @@ log_events! {
     /// a request beside the conversation.
     SideRequest(SideRequest) = "request/side",
     /// an attempt failed, and its chunks don't count.
-    RequestError(RequestFailed) = "request/error",
+    RequestError(Box<RequestFailed>) = "request/error",
     /// streamed deltas of a step's reply.
     AssistantChunk(AssistantChunk) = "assistant/chunk",
     /// a step's reply enters the history, unless it is empty.

@@ -50,11 +50,11 @@ fn every_event() -> Vec<LogEvent> {
         prompt.into(),
         header_event(header),
         LogEvent::RequestContext(RequestContext { model, context_window: Some(4096) }),
-        LogEvent::RequestError(RequestFailed {
+        LogEvent::RequestError(Box::new(RequestFailed {
             request: RequestId::Step(9),
             failure,
             usage: Default::default(),
-        }),
+        })),
         parsed("assistant/chunk", chunk),
         reply(answer),
         LogEvent::ToolCall(call("c").into()),
