@@ -247,3 +247,34 @@ mod crashes {
         .await;
     }
 }
+
+#[cfg(feature = "otel")]
+#[test]
+fn otel_exports_nested_spans_with_no_content() {
+    use std::io::{BufRead, BufReader, Read, Write};
+
+    let collector = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", collector.local_addr().unwrap());
+    let received = std::thread::spawn(move || {
+        let mut socket = BufReader::new(collector.accept().unwrap().0);
+        let head = Vec::from_iter(
+            (&mut socket).lines().map(Result::unwrap).take_while(|it| !it.is_empty()),
+        );
+        let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")).unwrap();
+        let mut body = vec![0; length.parse().unwrap()];
+        socket.read_exact(&mut body).unwrap();
+        socket.get_mut().write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n{}").unwrap();
+        String::from_utf8(body).unwrap()
+    });
+    let ran = Folder::new("otel", &[]).run("otel", &[], &[("OTEL_EXPORTER_OTLP_ENDPOINT", &url)]);
+    assert_eq!(ran.stdout(), "No coat.\n");
+    let body = received.join().unwrap();
+    let export: Value = serde_json::from_str(&body).unwrap();
+    let spans = export["resourceSpans"][0]["scopeSpans"][0]["spans"].as_array().unwrap();
+    let names = Vec::from_iter(spans.iter().map(|span| &span["name"]));
+    assert_eq!(names, ["chat model", "execute_tool weather", "chat model", "invoke_agent"]);
+    assert!(spans[..3].iter().all(|span| span["parentSpanId"] == spans[3]["spanId"]));
+    let tokens =
+        serde_json::json!({ "key": "gen_ai.usage.input_tokens", "value": { "intValue": "52" } });
+    assert!(spans[0]["attributes"].as_array().unwrap().contains(&tokens) && !body.contains("Oslo"));
+}

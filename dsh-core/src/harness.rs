@@ -9,6 +9,8 @@ use dsh_session::{Failure, Log, Owner, Record, Sessions};
 use futures_util::Stream;
 
 use crate::agent::{AgentBuilder, Agents};
+use crate::budget::Ledger;
+use crate::model::{IdleTimeout, Retries};
 use crate::tool::{IntoTool, State, Tools};
 use crate::{Agent, SetupError, plugins};
 
@@ -60,6 +62,9 @@ impl Harness {
             plugins::agents.named("agents").provides::<Agents>(),
             plugins::memory_store.named("store"),
             plugins::default_loop.named("default_loop"),
+            Retries::default().named("retry"),
+            IdleTimeout::default().named("idle_timeout"),
+            plugins::memory_ledger.named("ledger").provides::<dyn Ledger>(),
         ];
         HarnessBuilder {
             plugins: base.into(),
@@ -189,7 +194,8 @@ type Extension = Arc<dyn Fn(&Context) -> Context + Send + Sync>;
 /// The plugins of a [`Harness`].
 ///
 /// It begins with the [base plugins](plugins) under these names: `sessions`, `models`, `tools`,
-/// `system_prompt`, `loops`, `agents`, `store` (in memory) and `default_loop`.
+/// `system_prompt`, `loops`, `agents`, `store` (in memory), `default_loop`, [`retry`](Retries),
+/// [`idle_timeout`](IdleTimeout) and `ledger` (in memory).
 #[must_use = "nothing runs until `start` is awaited"]
 pub struct HarnessBuilder {
     plugins: Vec<BoxPlugin>,

@@ -26,19 +26,25 @@
 //! | write a loop | [`turn`] |
 //! | add to the system prompt | [`system_prompt`] |
 //! | keep a long conversation going | [`compaction`] |
-//! | connect a model | [`model`] |
+//! | get a value of your own type | [`Run::typed`] |
+//! | cap what agents spend | [`budget`] |
+//! | connect a model, or change how it is retried | [`model`] |
 //! | read or extend the log | [`session`] |
 //! | write any other plugin | [`cordis`] |
 
 pub mod agent;
+pub mod budget;
 pub mod compaction;
+pub mod credentials;
 mod error;
 mod harness;
 pub mod model;
+mod output;
 pub mod system_prompt;
 #[cfg(feature = "scripted-model")]
 pub mod testing;
 pub mod tool;
+mod trace;
 pub mod turn;
 
 pub use agent::{Agent, LocalAgent, Outcome, Preset, Prompt, PromptValue, Run, RunEvent};
@@ -87,14 +93,16 @@ pub use tool::{Call, Tool, ToolOutput};
 pub use turn::{Step, Turn};
 pub use {schemars, serde_json};
 
-/// The base plugins, in the order in which [`Harness`] mounts them, and the JSONL store.
+/// The base plugins that are functions, the JSONL store, and content in traces.
 pub mod plugins {
     pub use dsh_session::{jsonl_store, memory_store, sessions};
 
     pub use crate::agent::agents;
+    pub use crate::budget::memory_ledger;
     pub use crate::model::models;
     pub use crate::system_prompt::system_prompt;
     pub use crate::tool::tools;
+    pub use crate::trace::trace_content;
     pub use crate::turn::{default_loop, loops};
 }
 
@@ -115,5 +123,6 @@ pub mod prelude {
 
 #[doc(hidden)]
 pub mod __private {
+    pub use crate::tool::name::stable_hash;
     pub use crate::tool::signature::{Arguments, FallibleKind, PlainKind, Signature};
 }

@@ -1,5 +1,5 @@
-//! What connects dsh to the outside world: streaming Chat Completions, for DeepSeek, OpenAI and any
-//! compatible server, and with the features `sqlite` and `postgres`, session stores. It runs on Tokio.
+//! What connects dsh to the outside world: model APIs over four protocols, credentials, and with the features
+//! `sqlite` and `postgres`, session stores. It runs on Tokio.
 //!
 //! ```no_run
 //! use dsh_core::prelude::*;
@@ -8,31 +8,25 @@
 //! # #[tokio::main] async fn main() -> Result<()> {
 //! let harness = Harness::builder()
 //!     .plugin(dsh_providers::models())
-//!     .plugin(Provider::compatible("ollama", "http://localhost:11434/v1"))
+//!     .plugin(Provider::compatible("lab", "http://localhost:1234/v1"))
 //!     .start()
 //!     .await?;
-//! let hosted = harness.agent("deepseek/deepseek-flash").create().await?;
-//! let local = harness.agent("ollama/qwen3").create().await?;
+//! let hosted = harness.agent("anthropic/claude-sonnet-5").create().await?;
+//! let own = harness.agent("lab/qwen3").create().await?;
 //! # Ok(()) }
 //! ```
 
-mod chat;
+mod credentials;
 mod http;
 mod provider;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 mod store;
+mod wire;
 
-use dsh_core::cordis::{BoxPlugin, Context, IntoPlugin};
-pub use provider::Provider;
+pub use credentials::credentials_file;
+pub use provider::{Provider, catalogue, models};
+/// For [`Provider::http_client`].
+pub use reqwest;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 pub use store::*;
-
-/// Plugin: the providers `deepseek` and `openai`, set up from the environment. See [`Provider`].
-pub fn models() -> BoxPlugin {
-    let mount = |ctx: Context| async move {
-        ctx.plugin(Provider::deepseek());
-        ctx.plugin(Provider::openai());
-        Ok(())
-    };
-    mount.named("dsh_providers::models")
-}
+pub use wire::Protocol;

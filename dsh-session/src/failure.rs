@@ -20,12 +20,23 @@ pub struct Failure {
     /// How long the provider asked callers to wait, in milliseconds.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retry_after_ms: Option<u64>,
+    /// For [`ErrorCode::Limit`], which one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limit: Option<Box<str>>,
 }
 
 impl Failure {
     /// A failure with no HTTP details.
     pub fn new(code: ErrorCode, message: impl fmt::Display) -> Self {
-        Self { code, message: message.to_string(), status: None, retry_after_ms: None }
+        Self { code, message: message.to_string(), status: None, retry_after_ms: None, limit: None }
+    }
+
+    /// A limit has been reached. A turn that fails with this ends as
+    /// [`Limit`](crate::event::EndReason::Limit).
+    pub fn limit(name: String) -> Self {
+        let failure =
+            Self::new(ErrorCode::Limit, format_args!("the limit on {name} has been reached"));
+        Self { limit: Some(name.into()), ..failure }
     }
 
     /// The failure inside `error` if there is one, and otherwise `error` under `code`.
@@ -67,6 +78,14 @@ pub enum ErrorCode {
     ContentFilter,
     /// A request differed from the log, and so was not sent.
     UnloggedRequest,
+    /// A budget is spent, or another limit is reached.
+    Limit,
+    /// A budget caps the cost, and the model's price is not known.
+    UnknownPrice,
+    /// The answer is not a valid value of the type that was asked for.
+    InvalidOutput,
+    /// There is no answer yet, because the turn is parked.
+    Waiting,
 
     /// The tool doesn't exist, or was not offered.
     UnknownTool,

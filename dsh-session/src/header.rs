@@ -23,6 +23,9 @@ pub struct SessionHeader {
     /// The session whose agent started this one's. Both have the same owner.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parent: Option<SessionId>,
+    /// Whether what it spends counts against that agent's budgets.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub charges_parent: bool,
     /// How many parents lie above it.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub depth: usize,
@@ -68,6 +71,7 @@ impl SessionHeader {
             owner: None,
             forked_from: None,
             parent: None,
+            charges_parent: false,
             depth: 0,
             cwd: None,
             preset: None,

@@ -1,12 +1,12 @@
 //! Model requests: a history and a header, both from the log.
 
-use std::ops::AddAssign;
+use std::ops::{Add, AddAssign};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{History, Message, ModelName, SessionId};
+use crate::{History, Message, ModelName, SessionId, Usd};
 
 /// Which model is asked, and how it samples. `None` leaves a setting to the provider.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -27,6 +27,25 @@ pub struct Settings {
     /// Texts that end a reply.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stop: Vec<String>,
+    /// Whether the model must or must not call tools. With none on offer it means nothing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tool_choice: Option<ToolChoice>,
+    /// The JSON Schema of an object that the answer is to be. A provider holds the model to it where it
+    /// can, which for some is only with no tools on offer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output_schema: Option<Arc<Value>>,
+}
+
+/// What a reply may do with the tools on offer, where that is not left to the model.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ToolChoice {
+    /// It calls none. They stay in the request, which keeps the provider's cache.
+    None,
+    /// It calls at least one.
+    Required,
+    /// It calls the one with this name.
+    Tool(String),
 }
 
 impl Settings {
@@ -38,7 +57,15 @@ impl Settings {
             max_tokens: None,
             reasoning_effort: None,
             stop: Vec::new(),
+            tool_choice: None,
+            output_schema: None,
         }
+    }
+
+    /// The same model and sampling, without what shapes one kind of answer.
+    #[must_use]
+    pub fn for_free_text(&self) -> Self {
+        Self { tool_choice: None, output_schema: None, ..self.clone() }
     }
 }
 
@@ -158,6 +185,9 @@ pub struct Usage {
     /// The part of the reply that was reasoning.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reasoning_tokens: Option<u64>,
+    /// What the provider said that it cost, or else what it costs at the model's known price.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost: Option<Usd>,
 }
 
 impl Usage {
@@ -174,6 +204,7 @@ impl Usage {
     /// Takes each count that `later`, a newer report on the same reply, has.
     pub fn update(&mut self, later: Self) {
         self.combine(later, |_, later| later);
+        self.cost = later.cost.or(self.cost);
     }
 
     fn combine(&mut self, other: Self, both: impl Fn(u64, u64) -> u64) {
@@ -193,5 +224,6 @@ impl Usage {
 impl AddAssign for Usage {
     fn add_assign(&mut self, other: Self) {
         self.combine(other, u64::saturating_add);
+        self.cost = self.cost.into_iter().chain(other.cost).reduce(Add::add);
     }
 }

@@ -15,6 +15,7 @@ use super::registry::Reservation;
 use super::setup::{NewScope, Setup, setup_methods};
 use super::{Agent, AgentCreated, Agents, Limits};
 use crate::SetupError;
+use crate::budget::account::is_bound;
 
 /// The setup of one agent. It ends in [`create`](Self::create) or [`open`](Self::open).
 ///
@@ -34,7 +35,7 @@ pub struct AgentBuilder {
     chat: Chat,
     /// The source, and its last event to share.
     fork: Option<(String, Option<u64>)>,
-    parent: Option<(SessionId, usize)>,
+    parent: Option<Agent>,
     keep_alive: Option<Arc<dyn Any + Send + Sync>>,
 }
 
@@ -119,10 +120,10 @@ impl AgentBuilder {
         Self { fork: Some((source.as_ref().to_owned(), Some(seq))), ..self }
     }
 
-    /// Records a new session as started by `parent`, and gives it the same owner.
+    /// Records a new session as started by `parent`, and gives it the same owner. If `parent` has a
+    /// [budget](crate::budget), the child counts against it, and so runs only while `parent` is open.
     pub fn child_of(self, parent: &Agent) -> Self {
-        let SessionHeader { id, depth, owner, .. } = parent.header().clone();
-        Self { parent: Some((id, depth.saturating_add(1))), owner, ..self }
+        Self { parent: Some(parent.clone()), owner: parent.header().owner.clone(), ..self }
     }
 
     /// Lets it open or fork a session whose agent had more plugins and tool lists of its own than this
@@ -227,8 +228,10 @@ impl AgentBuilder {
         header.model = chosen.map(str::parse).transpose()?;
         header.guards = self.setup.guards();
         header.ad_hoc = self.preset.is_some() && self.setup.is_custom();
-        if let Some((parent, depth)) = self.parent.clone() {
-            (header.parent, header.depth) = (Some(parent), depth);
+        if let Some(parent) = &self.parent {
+            header.parent = Some(parent.id().clone());
+            header.depth = parent.header().depth.saturating_add(1);
+            header.charges_parent = is_bound(&parent.to_local());
         }
         if let Some((source, _)) = &self.fork {
             let (sessions, source) = (&self.agents.services().sessions, source.parse()?);
@@ -288,8 +291,10 @@ impl AgentBuilder {
             }
         };
         let (scope, plugins) = (new.scope.clone(), std::mem::take(&mut new.plugins));
-        let live =
-            Live::new(session, scope, self.agents.services().clone(), plugins, settings, limits);
+        let SessionHeader { parent: paying, charges_parent, .. } = session.header();
+        let paying = self.parent.filter(|it| *charges_parent && paying.as_ref() == Some(it.id()));
+        let services = self.agents.services().clone();
+        let live = Live::new(session, scope, services, plugins, settings, limits, paying);
         let publish = reservation.publisher();
         let agent = live.start(parent, reservation, self.keep_alive)?;
         new.kept = true;

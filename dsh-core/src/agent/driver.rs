@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::Poll;
@@ -14,11 +14,14 @@ use dsh_session::event::{
 use dsh_session::store::StoreError;
 use dsh_session::{ErrorCode, Failure, LogError, LogEvent, MessageId, Queued, Transaction};
 use futures_util::FutureExt;
+use tracing::{Instrument, Span};
 
 use super::commands::stop_turn;
 use super::live::{Control, Live, next_step_input};
 use super::{Agent, AgentFailed, LocalAgent, Status, StatusChanged};
+use crate::budget::account::Account;
 use crate::tool::batch::{self, Mode};
+use crate::trace;
 use crate::turn::{Halt, Loop, Turn, TurnState, plugin_failure, remove_claimed};
 
 impl Live {
@@ -117,13 +120,20 @@ impl Driver {
             else {
                 return Ok(());
             };
-            let ran = run_loop(body, start, &mut turn, &state).await;
+            let span = trace::turn(&agent, self.caller_of(&turn).as_deref());
+            let running = run_loop(body, start, &mut turn, &state);
+            let ran = within_budget(&state, pin!(running)).instrument(span.clone()).await;
             if turn.stopped_short() {
                 state.signal(Halt::Diverged);
             }
-            let reason =
-                ran.map_or_else(|failure| EndReason::Error { failure }, |()| turn.reason());
+            let reason = match ran {
+                Ok(()) => turn.reason(),
+                Err(Failure { limit: Some(limit), .. }) => EndReason::Limit { limit: limit.into() },
+                Err(failure) => EndReason::Error { failure },
+            };
             let ended = session.transact(|log| self.conclude(log, &state, reason))?;
+            trace::turn_ended(&span, ended.as_ref());
+            drop(span);
             let stored = async { session.flush().await.and(session.release().await) }.await;
             match (ended, stored) {
                 _ if session.is_fenced() => {
@@ -134,6 +144,15 @@ impl Driver {
                 _ => {}
             }
         }
+    }
+
+    fn caller_of(&self, turn: &Turn) -> Option<Arc<Span>> {
+        let (prompt, control) = (turn.prompt()?, self.agent.live().control.lock());
+        control
+            .callers
+            .iter()
+            .rev()
+            .find_map(|(id, span)| span.upgrade().filter(|_| *id == prompt.id))
     }
 
     /// Takes up the open turn, or opens one if one is due.
@@ -208,7 +227,9 @@ impl Driver {
             if reason == EndReason::Completed {
                 // A loop that opened no step has dealt with its prompt in some way of its own.
                 remove_claimed(log, Removal::Handled, |id| self.retried.contains(id))?;
-            } else if matches!(reason, EndReason::Error { .. }) && log.in_step() {
+            } else if matches!(reason, EndReason::Error { .. } | EndReason::Limit { .. })
+                && log.in_step()
+            {
                 // A log that is cut after the step's end must still show that the turn has failed.
                 stop_turn(log, reason.clone())?;
             }
@@ -271,6 +292,39 @@ impl Drop for Driver {
         }
         live.driver_ended.notify(usize::MAX);
     }
+}
+
+/// Runs a turn on its budgets' clock, and stops it when their time is up.
+async fn within_budget(
+    state: &TurnState,
+    mut running: Pin<&mut impl Future<Output = Result<(), Failure>>>,
+) -> Result<(), Failure> {
+    let agent = &state.agent;
+    // Whatever fails here fails the turn's next step too, where its loop can be told.
+    let Ok(Some(account)) = Account::of(agent) else { return running.await };
+    Box::pin(async {
+        let time = state.token.until_cancelled(account.start_turn()).await;
+        let ran = match time.and_then(Result::ok).flatten().filter(|(left, _)| !left.is_zero()) {
+            None => running.await,
+            Some((left, limit)) => {
+                match agent.context().runtime().timeout(left, &mut running).await {
+                    Some(ran) => ran,
+                    None => {
+                        agent
+                            .session()
+                            .transact(|log| stop_turn(log, EndReason::Limit { limit }))
+                            .ok();
+                        state.token.cancel();
+                        running.await
+                    }
+                }
+            }
+        };
+        agent.context().runtime().timeout(agent.limits().grace, account.pass_on()).await;
+        account.stop_clock();
+        ran
+    })
+    .await
 }
 
 /// Runs the loop until it returns, halts, or is cancelled and has no tools left to wait for.

@@ -1,19 +1,23 @@
 //! The state of an open agent, from its start to its disposal.
 
 use std::any::Any;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use cordis::{CancelToken, Context, Effect, Fiber, KernelError, Scope};
 use dsh_session::event::{CancelCause, PromptValues, Queue, Removal};
 use dsh_session::{ErrorCode, Failure, Log, MessageId, Queued, Session, Sessions, Settings};
 use event_listener::Event;
 use parking_lot::Mutex;
+use tracing::Span;
 
 use super::commands::stop_turn;
 use super::handle::Handle;
 use super::registry::Reservation;
 use super::{Agent, AgentDisposed, Limits, Status};
+use crate::PromptValue;
+use crate::budget::account::Purse;
 use crate::model::Models;
+use crate::output::Wanted;
 use crate::system_prompt::SystemPrompt;
 use crate::tool::Tools;
 use crate::turn::{Halt, Loops, TurnState, remove_claimed};
@@ -39,6 +43,9 @@ pub(super) struct Live {
     pub(super) plugins: Vec<Fiber>,
     pub(super) settings: Settings,
     pub(super) limits: Limits,
+    pub(super) purse: Purse,
+    /// Kept open while this agent counts against its budgets.
+    pub(super) parent: Option<Agent>,
     pub(super) control: Mutex<Control>,
     /// Notified when the driver ends.
     pub(super) driver_ended: Event,
@@ -57,6 +64,8 @@ pub(super) struct Control {
     pub(super) maintainers: u32,
     /// A turn would have started, but for them.
     pub(super) held_back: bool,
+    /// The span in which each run was made, for as long as that run exists.
+    pub(super) callers: Vec<(MessageId, Weak<Span>)>,
 }
 
 /// The input that may enter the next step of a turn with `values`. Input that came with other values
@@ -65,7 +74,10 @@ pub(crate) fn next_step_input<'a>(
     log: &'a Log,
     values: &PromptValues,
 ) -> impl Iterator<Item = &'a MessageId> {
-    let fits = move |queued: &&Queued| queued.values.is_empty() || *queued.values == *values;
+    let fits = move |queued: &&Queued| {
+        let identity = values.iter().filter(|(name, _)| *name != Wanted::NAME);
+        queued.values.is_empty() || queued.values.iter().eq(identity)
+    };
     log.inbox().waiting(Queue::NextStep).filter(fits).map(|queued| &queued.message.id)
 }
 
@@ -93,6 +105,7 @@ impl Live {
         plugins: Vec<Fiber>,
         settings: Settings,
         limits: Limits,
+        parent: Option<Agent>,
     ) -> Arc<Self> {
         Arc::new(Self {
             session,
@@ -101,6 +114,8 @@ impl Live {
             plugins,
             settings,
             limits,
+            purse: Purse::default(),
+            parent,
             control: Mutex::new(Control {
                 has_driver: false,
                 status: Status::Idle,
@@ -108,6 +123,7 @@ impl Live {
                 pause: false,
                 maintainers: 0,
                 held_back: false,
+                callers: Vec::new(),
             }),
             driver_ended: Event::new(),
             closing: CancelToken::new(),

@@ -6,7 +6,8 @@ use dsh_session::{ErrorCode, Failure, Message, RequestHeader, Session, Settings}
 
 use super::driver::claim;
 use super::live::{Live, Services, check_ready, next_step_input};
-use super::{Agent, Limits};
+use super::{Agent, Agents, Limits};
+use crate::budget::account::Purse;
 use crate::turn::{Halt, Side, cancelled};
 
 /// An [`Agent`] in this process, as its tools, listeners and loop get it.
@@ -49,7 +50,7 @@ impl LocalAgent {
     /// A request beside the conversation, in or between turns, with the agent's model and the
     /// history, but no system prompt or tools. `key` says what it is for.
     pub fn side(&self, key: impl Into<String>) -> Side {
-        let header = RequestHeader::new(self.settings().clone());
+        let header = RequestHeader::new(self.settings().for_free_text());
         Side::new(self, self.live().closing.clone(), key, header)
     }
 
@@ -73,6 +74,28 @@ impl LocalAgent {
     pub(crate) fn reason_to_halt(&self) -> Option<Halt> {
         let paused = self.live().control.lock().pause.then_some(Halt::Pause);
         paused.or_else(|| self.services().draining.is_cancelled().then_some(Halt::Leave))
+    }
+
+    pub(crate) fn purse(&self) -> &Purse {
+        &self.live().purse
+    }
+
+    /// The parent whose budgets it counts against, if it does.
+    pub(crate) fn paying_parent(&self) -> Result<Option<Self>, Failure> {
+        let header = self.header();
+        let Some(id) = header.parent.as_ref().filter(|_| header.charges_parent) else {
+            return Ok(None);
+        };
+        let kept = self.live().parent.clone().filter(|it| !it.0.live.closing.is_cancelled());
+        let open = kept.or_else(|| self.context().get::<Agents>()?.get(id));
+        // An id can be used again, and a line of parents must end.
+        let parent =
+            open.filter(|it| it.header().depth < header.depth && it.header().owner == header.owner);
+        parent.map(|parent| Some(parent.to_local())).ok_or_else(|| {
+            let message =
+                format!("this agent counts against the budget of `{id}`; open that one first");
+            Failure::new(ErrorCode::InvalidRequest, message)
+        })
     }
 
     pub(crate) fn services(&self) -> &Services {

@@ -14,6 +14,7 @@ mod registry;
 mod run;
 mod sending;
 mod setup;
+mod typed;
 
 pub use builder::AgentBuilder;
 pub use events::{AgentCreated, AgentDisposed, AgentFailed, Status, StatusChanged};
@@ -27,3 +28,4 @@ pub use prompt::{Prompt, PromptValue};
 pub use registry::{Agents, agents};
 pub use run::Run;
 pub use setup::Limits;
+pub use typed::Typed;

@@ -20,11 +20,11 @@ pub struct Outcome {
     pub reason: EndReason,
     /// The turn's last reply, if it had one.
     pub reply: Option<Arc<Message>>,
-    /// The tokens of all its replies, those to side requests and failed attempts too.
+    /// The tokens and cost of all its replies, those to side requests and failed attempts too.
     pub usage: Usage,
     /// How many steps it had.
     pub steps: u32,
-    /// The prompt, if a plugin refused it.
+    /// The prompt, if a plugin refused it or a budget left no step for it.
     pub refused: Option<Arc<Message>>,
     /// If it is [`Waiting`](EndReason::Waiting), the approvals and questions that hold it up.
     pub asks: Vec<Ask>,

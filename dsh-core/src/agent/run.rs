@@ -1,5 +1,6 @@
 use std::fmt;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 
@@ -9,6 +10,7 @@ use dsh_session::{ErrorCode, Failure, Log, MessageId, Transaction, Update};
 use futures_channel::oneshot;
 use futures_util::{Stream, StreamExt};
 use parking_lot::Mutex;
+use tracing::Span;
 
 use super::live::disposed;
 use super::outcome::Tracker;
@@ -48,6 +50,8 @@ pub struct Run {
     stage: Stage,
     /// The caller has the means to attach, and so counts on the prompt being sent.
     id_known: AtomicBool,
+    /// The span in which it was made, which is the parent of its turn's.
+    _caller: Option<Arc<Span>>,
 }
 
 /// Futures are in a mutex only so that a run is `Sync`.
@@ -66,8 +70,22 @@ enum Stage {
 
 impl Run {
     pub(super) fn new(agent: Agent, id: MessageId, command: Command) -> Self {
+        let caller = Some(Span::current()).filter(|span| !span.is_none()).map(Arc::new);
+        if let Some(caller) = &caller {
+            let callers = &mut agent.0.live.control.lock().callers;
+            callers.retain(|(_, span)| span.strong_count() > 0);
+            callers.push((id.clone(), Arc::downgrade(caller)));
+        }
         let (tracker, stage) = (Tracker::new(id), Stage::Unsent(command));
-        Self { agent, tracker, stage, id_known: false.into() }
+        Self { agent, tracker, stage, id_known: false.into(), _caller: caller }
+    }
+
+    pub(super) fn agent(&self) -> &Agent {
+        &self.agent
+    }
+
+    pub(super) fn is_unsent_prompt(&self) -> bool {
+        matches!(self.stage, Stage::Unsent(Command::Prompt(_)))
     }
 
     pub(super) fn of_turn(agent: Agent, command: Command) -> Self {

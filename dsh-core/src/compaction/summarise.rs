@@ -39,6 +39,7 @@ impl Strategy for Summarise {
             let own = own_header(job).await?;
             let request = job.agent.side("summary").history(0..cut).header(|header| {
                 *header = own;
+                header.settings = header.settings.for_free_text();
                 header.settings.max_tokens = Some(MAX_SUMMARY_TOKENS);
                 header.settings.stop.clear();
             });

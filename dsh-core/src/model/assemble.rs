@@ -14,7 +14,7 @@ pub(super) struct Assembler {
     /// Each call's index in the stream, and the position of its block.
     calls: Vec<(u32, usize)>,
     finish: Option<Finish>,
-    bytes: usize,
+    pub(super) bytes: usize,
     pub(super) usage: Usage,
 }
 
@@ -58,7 +58,7 @@ impl Assembler {
                 self.finish = Some(finish);
                 return Ok(None);
             }
-            Chunk::Text(_) | Chunk::Reasoning(_) => return Ok(None),
+            Chunk::Text(_) | Chunk::Reasoning(_) | Chunk::KeepAlive => return Ok(None),
         };
         self.bytes += delta.len();
         if self.bytes > MAX_REPLY_BYTES {

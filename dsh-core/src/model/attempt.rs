@@ -7,58 +7,93 @@ use cordis::CancelToken;
 use dsh_session::event::{Finish, Reply, RequestFailed};
 use dsh_session::{
     Block, CallId, ErrorCode, Failure, LogEvent, Message, ModelName, Projection, Record, Request,
-    RequestId, Session,
+    RequestId, Session, Usage,
 };
 use futures_util::StreamExt;
+use tracing::{Instrument, Span};
 
 use super::assemble::Assembler;
-use super::{ChunkStream, LlmStream, RequestError, Retry};
-use crate::LocalAgent;
+use super::{ChunkStream, LlmStream, Price, RequestError, Retry};
+use crate::budget::account::Account;
 use crate::turn::{cancelled, plugin_failure};
+use crate::{LocalAgent, trace};
 
-const MAX_ATTEMPTS: u32 = 100;
+const MAX_ATTEMPTS: usize = 100;
 
-/// One request in flight. However it ends, dropped too, the log says so.
+/// One request in flight. However it ends, dropped too, the log says so and its budgets are charged.
 pub(crate) struct Attempt<'a> {
     agent: &'a LocalAgent,
     turn: &'a CancelToken,
-    request: RequestId,
-    model: ModelName,
+    request: Request,
+    price: Option<Price>,
+    account: Option<Account>,
+    span: Span,
     assembler: Assembler,
     open: bool,
 }
 
 impl<'a> Attempt<'a> {
-    /// Sends `request`, and logs its reply or its failure. `Ok(Err(model))` asks for another attempt,
-    /// on `model` if a listener named one.
+    /// Sends `request`, and logs its reply or its failure. `Ok(Err(_))` asks for another attempt, and
+    /// `failed` has the models of those before.
     pub(crate) async fn run(
         agent: &'a LocalAgent,
         turn: &'a CancelToken,
         request: Request,
-        number: u32,
+        failed: &mut Vec<ModelName>,
     ) -> Result<Result<Reply, Retry>, Failure> {
         let (id, model) = (request.id(), request.header().settings.model.clone());
-        let mut attempt =
-            Self { agent, turn, request: id, model, assembler: Assembler::default(), open: true };
-        let failure = match attempt.receive(request).await {
+        let info = agent.services().models.describe(agent.context(), &model);
+        let (price, account) = (info.and_then(|info| info.price), Account::of(agent)?);
+        let (span, assembler) = (trace::attempt(agent, &request), Assembler::default());
+        let mut attempt = Self {
+            agent,
+            turn,
+            request,
+            price,
+            account,
+            span: span.clone(),
+            assembler,
+            open: true,
+        };
+        // With no adapter the attempt fails anyway, and says so better.
+        let priced = info.is_none() || price.is_some();
+        let received = attempt.receive(priced).instrument(span).await;
+        if let Some(failure) = received.as_ref().err().cloned() {
+            if turn.is_cancelled() {
+                return Err(failure);
+            }
+            attempt.fail(failure);
+        }
+        if let Some(account) = &attempt.account {
+            Box::pin(account.pass_on()).await;
+        }
+        drop(attempt);
+        let failure = match received {
             Ok(reply) => return Ok(Ok(reply)),
-            Err(failure) if turn.is_cancelled() => return Err(failure),
             Err(failure) => failure,
         };
-        attempt.fail(failure.clone());
-        let model = attempt.model.clone();
-        let event =
-            RequestError { agent: agent.clone(), request: id, model, failure, attempt: number };
-        if number >= MAX_ATTEMPTS {
-            return Err(event.failure);
+        failed.push(model.clone());
+        if failed.len() >= MAX_ATTEMPTS || failure.code == ErrorCode::Limit {
+            return Err(failure);
         }
-        let retry = agent.context().serial(event.clone()).await.map_err(plugin_failure)?;
+        let event = RequestError {
+            agent: agent.clone(),
+            request: id,
+            model,
+            failure,
+            failed: failed.clone(),
+        };
+        let retry =
+            Box::pin(agent.context().serial(event.clone())).await.map_err(plugin_failure)?;
         retry.map(Err).ok_or(event.failure)
     }
 
-    async fn receive(&mut self, request: Request) -> Result<Reply, Failure> {
-        let (agent, id) = (self.agent.clone(), self.request);
-        let event = LlmStream { agent: agent.clone(), request };
+    async fn receive(&mut self, priced: bool) -> Result<Reply, Failure> {
+        if let Some(account) = &self.account {
+            Box::pin(account.allow_request(&self.request.header().settings.model, priced)).await?;
+        }
+        let (agent, id) = (self.agent.clone(), self.request.id());
+        let event = LlmStream { agent: agent.clone(), request: self.request.clone() };
         let stream =
             self.agent.context().waterfall(event, move |event| send(agent, id, event.request));
         let mut chunks = stream.await.map_err(plugin_failure)?;
@@ -76,29 +111,46 @@ impl<'a> Attempt<'a> {
         self.succeed(content, finish)
     }
 
+    fn usage(&self) -> Usage {
+        let mut usage = self.assembler.usage;
+        usage.cost = usage.cost.or_else(|| self.price?.of(&usage));
+        usage
+    }
+
     fn succeed(&mut self, content: Vec<Block>, finish: Finish) -> Result<Reply, Failure> {
-        let message = Message::assistant(self.model.clone(), content);
-        let reply = Reply::new(self.request, message, finish, self.assembler.usage);
-        let event = match self.request {
+        let message = Message::assistant(self.request.header().settings.model.clone(), content);
+        let reply = Reply::new(self.request.id(), message, finish, self.usage());
+        let event = match self.request.id() {
             RequestId::Step(_) => LogEvent::AssistantMessage,
             RequestId::Side(_) => LogEvent::SideReply,
         };
         let logged = log_reply(self.agent.session(), reply, event)?;
-        self.open = false;
+        trace::replied(&self.span, self.agent, &logged);
+        self.close();
         Ok(logged)
     }
 
     fn fail(&mut self, failure: Failure) {
-        self.open = false;
+        trace::failed(&self.span, &failure.code);
+        let failed = RequestFailed { request: self.request.id(), failure, usage: self.usage() };
         // Only a closed session refuses this, and then there is no one left to tell.
-        let failed = RequestFailed { request: self.request, failure, usage: self.assembler.usage };
         self.agent.session().append(LogEvent::RequestError(failed.into())).ok();
+        self.close();
+    }
+
+    fn close(&mut self) {
+        self.open = false;
+        trace::used(&self.span, &self.usage());
+        if let Some(account) = &self.account {
+            account.count_attempt(&self.request, self.usage(), self.assembler.bytes, self.price);
+        }
     }
 }
 
 impl Drop for Attempt<'_> {
     fn drop(&mut self) {
-        if self.open && self.turn.is_cancelled() && matches!(self.request, RequestId::Step(_)) {
+        if self.open && self.turn.is_cancelled() && matches!(self.request.id(), RequestId::Step(_))
+        {
             let so_far = self.assembler.without_calls();
             if !so_far.is_empty() {
                 self.succeed(so_far, Finish::Interrupted).ok();

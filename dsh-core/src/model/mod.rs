@@ -31,14 +31,24 @@
 
 mod assemble;
 pub(crate) mod attempt;
+mod concurrency;
+mod idle;
+mod price;
+mod retry;
 
+use std::collections::BTreeSet;
 use std::pin::Pin;
 use std::sync::Arc;
 
-use cordis::{Context, Effect, KernelError, Registry, Result};
+use cordis::{Context, Effect, KernelError, Registered, Registry, Result};
 use dsh_session::event::Finish;
 use dsh_session::{ErrorCode, Failure, ModelName, Opaque, Request, RequestId, Settings, Usage};
 use futures_util::{Stream, StreamExt, stream};
+
+pub use concurrency::ConcurrencyLimit;
+pub use idle::IdleTimeout;
+pub use price::Price;
+pub use retry::{Fallback, Retries, RetryScheduled};
 
 use crate::LocalAgent;
 
@@ -70,14 +80,48 @@ pub enum Chunk {
     Usage(Usage),
     /// How the reply ends. A stream that ends without this has failed.
     Finish(Finish),
+    /// The provider is still there, and has nothing to say. See [`IdleTimeout`].
+    KeepAlive,
+}
+
+impl Chunk {
+    /// Whether the reply is no further for it.
+    fn is_empty(&self) -> bool {
+        match self {
+            Self::Text(text) | Self::Reasoning(text) => text.is_empty(),
+            Self::KeepAlive | Self::Usage(_) => true,
+            _ => false,
+        }
+    }
 }
 
 /// What an adapter knows of one of its models.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 #[non_exhaustive]
 pub struct ModelInfo {
     /// The most tokens that a request and its reply may have together.
     pub context_window: Option<u64>,
+    /// What its tokens cost.
+    pub price: Option<Price>,
+}
+
+impl ModelInfo {
+    /// A model of which nothing is known.
+    pub const fn new() -> Self {
+        Self { context_window: None, price: None }
+    }
+
+    /// Sets the context window.
+    #[must_use]
+    pub const fn context_window(self, tokens: u64) -> Self {
+        Self { context_window: Some(tokens), ..self }
+    }
+
+    /// Sets the price.
+    #[must_use]
+    pub const fn price(self, price: Price) -> Self {
+        Self { price: Some(price), ..self }
+    }
 }
 
 /// Speaks to one provider.
@@ -99,6 +143,7 @@ pub trait ModelAdapter: Send + Sync + 'static {
 #[derive(Debug)]
 pub struct Models {
     adapters: Registry<Box<dyn ModelAdapter>>,
+    defaults: Registry<Box<dyn ModelAdapter>>,
 }
 
 /// Plugin: provides [`Models`], with no adapter yet.
@@ -106,7 +151,8 @@ pub struct Models {
 /// # Errors
 /// If the service is provided already.
 pub async fn models(ctx: Context) -> Result<()> {
-    ctx.provide(Arc::new(Models { adapters: Registry::new("model provider") }))?;
+    let [adapters, defaults] = ["model provider", "default model provider"].map(Registry::new);
+    ctx.provide(Arc::new(Models { adapters, defaults }))?;
     Ok(())
 }
 
@@ -125,15 +171,34 @@ impl Models {
         self.adapters.insert(ctx, provider, Box::new(adapter))
     }
 
+    /// Like [`register`](Self::register), for as long as no other adapter has the name. A bundle of
+    /// providers uses this, so that a user can set one of them up differently.
+    ///
+    /// # Errors
+    /// If that scope has a default for `provider`.
+    #[track_caller]
+    pub fn register_default(
+        &self,
+        ctx: &Context,
+        provider: &str,
+        adapter: impl ModelAdapter,
+    ) -> Result<Effect, KernelError> {
+        self.defaults.insert(ctx, provider, Box::new(adapter))
+    }
+
+    fn find(&self, ctx: &Context, provider: &str) -> Option<Registered<Box<dyn ModelAdapter>>> {
+        self.adapters.get(ctx, provider).or_else(|| self.defaults.get(ctx, provider))
+    }
+
     /// What the adapter of `model` knows of it. `None` if there is no such adapter.
     pub fn describe(&self, ctx: &Context, model: &ModelName) -> Option<ModelInfo> {
-        Some(self.adapters.get(ctx, model.provider())?.describe(model.model()))
+        Some(self.find(ctx, model.provider())?.describe(model.model()))
     }
 
     /// Hands a checked request to its adapter, which is leased until the stream is dropped.
     fn stream(&self, ctx: &Context, request: Request) -> Result<ChunkStream, Failure> {
         let provider = request.header().settings.model.provider();
-        let adapter = self.adapters.get(ctx, provider);
+        let adapter = self.find(ctx, provider);
         let Some((lease, adapter)) = adapter.and_then(|adapter| Some((adapter.lease()?, adapter)))
         else {
             return Err(self.no_adapter(ctx, provider));
@@ -151,7 +216,8 @@ impl Models {
     }
 
     fn no_adapter(&self, ctx: &Context, provider: &str) -> Failure {
-        let known: Vec<_> = self.adapters.list(ctx).iter().map(|a| a.name().to_owned()).collect();
+        let all = [self.adapters.list(ctx), self.defaults.list(ctx)].concat();
+        let known = Vec::from_iter(BTreeSet::from_iter(all.iter().map(Registered::name)));
         let way_out = if known.is_empty() {
             "mount a model plugin, such as `.plugin(dsh_providers::models())`".to_owned()
         } else {
@@ -215,8 +281,8 @@ pub struct RequestError {
     pub model: ModelName,
     /// How it failed.
     pub failure: Failure,
-    /// How many attempts have failed, from 1.
-    pub attempt: u32,
+    /// The model of each attempt of this request so far, this one last.
+    pub failed: Vec<ModelName>,
 }
 
 /// The answer to a [`RequestError`].
@@ -225,6 +291,6 @@ pub struct RequestError {
 pub enum Retry {
     /// Ask the same model again.
     Same,
-    /// Ask this model, for this request only.
+    /// Ask this model, for this request only, whatever `agent/request` says.
     With(ModelName),
 }

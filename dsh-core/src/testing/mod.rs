@@ -25,19 +25,27 @@
 //! ```
 
 #[cfg(feature = "testing")]
+mod adapter;
+#[cfg(feature = "testing")]
 mod crashes;
 #[cfg(feature = "testing")]
 mod recorded;
 #[cfg(feature = "testing")]
 mod replay;
 mod scripted;
+#[cfg(feature = "testing")]
+mod seams;
 
+#[cfg(feature = "testing")]
+pub use adapter::{Canned, FakeProvider, check_adapter};
 #[cfg(feature = "testing")]
 pub use crashes::{Scenario, check_crashes};
 use dsh_session::Log;
 #[cfg(feature = "testing")]
 pub use replay::{Replay, Rerecord, assert_replays};
 pub use scripted::{ScriptedModel, ScriptedReply, call, fail, say};
+#[cfg(feature = "testing")]
+pub use seams::{check_credentials, check_ledger};
 
 use crate::Harness;
 

@@ -18,6 +18,12 @@ pub(super) fn attempt(event: &LogEvent) -> Option<(RequestId, Recorded)> {
         }
         // The process that made this one died, and the next made the request again.
         LogEvent::RequestError(failed) if failed.failure.code == ErrorCode::Interrupted => None,
+        // A budget refused this one before it reached a model.
+        LogEvent::RequestError(failed)
+            if matches!(failed.failure.code, ErrorCode::Limit | ErrorCode::UnknownPrice) =>
+        {
+            None
+        }
         LogEvent::RequestError(failed) => Some((
             failed.request,
             vec![Ok(Chunk::Usage(failed.usage)), Err(failed.failure.clone())],

@@ -8,7 +8,7 @@ use dsh_session::{ErrorCode, Failure, Request, Usage};
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 
-use crate::model::{Chunk, ChunkStream, ModelAdapter, Models};
+use crate::model::{Chunk, ChunkStream, ModelAdapter, ModelInfo, Models};
 
 /// One reply of a [`ScriptedModel`]. Start with [`say`], [`call`] or [`fail`], and add to it.
 #[derive(Debug, Clone, Default)]
@@ -80,7 +80,12 @@ impl ScriptedReply {
 
     /// Ends in a failure, after what it has so far.
     pub fn fail(self, code: ErrorCode, message: &str) -> Self {
-        Self { end: End::Fail(Failure::new(code, message)), ..self }
+        self.fail_with(Failure::new(code, message))
+    }
+
+    /// Ends in this failure, which may ask for a wait.
+    pub fn fail_with(self, failure: Failure) -> Self {
+        Self { end: End::Fail(failure), ..self }
     }
 
     /// Never ends, as a stalled provider doesn't.
@@ -97,6 +102,7 @@ type Responder = dyn Fn(&Request) -> ScriptedReply + Send + Sync;
 #[derive(Clone)]
 pub struct ScriptedModel {
     provider: Arc<str>,
+    info: ModelInfo,
     respond: Arc<Responder>,
     requests: Arc<Mutex<Vec<Request>>>,
 }
@@ -113,13 +119,20 @@ impl ScriptedModel {
 
     /// Makes each reply from its request.
     pub fn from_fn(respond: impl Fn(&Request) -> ScriptedReply + Send + Sync + 'static) -> Self {
-        Self { provider: "scripted".into(), respond: Arc::new(respond), requests: Arc::default() }
+        let (provider, info) = ("scripted".into(), ModelInfo::new());
+        Self { provider, info, respond: Arc::new(respond), requests: Arc::default() }
     }
 
     /// Serves the models of `provider` instead, so that it can stand in for a real one.
     #[must_use]
     pub fn provider(self, provider: &str) -> Self {
         Self { provider: provider.into(), ..self }
+    }
+
+    /// Gives its models a context window or a price.
+    #[must_use]
+    pub fn info(self, info: ModelInfo) -> Self {
+        Self { info, ..self }
     }
 
     /// The requests so far, oldest first.
@@ -141,6 +154,10 @@ impl ModelAdapter for ScriptedModel {
             }
         };
         Box::pin(stream::iter(chunks).map(Ok).chain(stream::once(end)))
+    }
+
+    fn describe(&self, _: &str) -> ModelInfo {
+        self.info
     }
 }
 

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::legal_name;
 use super::signature::{generator, read_argument};
 use super::{Call, FromCall, IntoToolOutput, ToolOutput};
 
@@ -192,11 +193,9 @@ impl Tool {
 
     pub(super) fn check(&self) -> Result<(), String> {
         let ToolSchema { name, parameters, .. } = &*self.schema;
-        let legal = name.len() <= 64
-            && name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
-        let flaw = if !legal {
-            "name it with 1 to 64 ASCII letters, digits, `_` and `-`, beginning with a letter or `_`"
+        let flaw = if legal_name(name) != *name {
+            "name it with 1 to 64 ASCII letters, digits, `_` and `-`, beginning with a letter or `_`, \
+             or pass its name through `legal_name`"
         } else if parameters.get("type").is_none_or(|kind| kind != "object") {
             "its arguments must be a struct, or a schema with `\"type\": \"object\"`"
         } else {

@@ -7,8 +7,10 @@ use dsh_session::event::{Answer, AskKind, ToolReturned, ToolStart};
 use dsh_session::{ErrorCode, Failure, LogError, LogEvent};
 use futures_util::FutureExt;
 use serde_json::Value;
+use tracing::Instrument;
 
 use super::{Call, Execute, Finished, Guard, PostExecute, PreExecute, Tool, ToolOutput, Verdict};
+use crate::trace;
 
 fn denied(reason: impl std::fmt::Display) -> ToolOutput {
     ToolOutput::error(ErrorCode::Denied, format!("The call was denied, and did not run: {reason}"))
@@ -116,7 +118,9 @@ pub(super) async fn execute(
     lease: Lease,
 ) -> Option<ToolOutput> {
     let mut unfinished = CancelOnDrop(Some(call.cancellation()));
-    let output = call.until_parked(run_body(&call, tool, lease)).await?;
+    let span = trace::call(&call);
+    let output = call.until_parked(run_body(&call, tool, lease)).instrument(span.clone()).await?;
+    trace::returned(&span, &call, &output);
     unfinished.0 = None;
     Some(output)
 }

@@ -13,7 +13,7 @@ use serde_json::{Map, Value, json};
 use super::{Call, FromCall, IntoToolOutput, Tool, ToolOutput};
 
 /// Nested types are written in place, since not every provider follows `$ref`.
-pub(super) fn generator() -> SchemaGenerator {
+pub(crate) fn generator() -> SchemaGenerator {
     let inline = |settings: &mut SchemaSettings| {
         (settings.inline_subschemas, settings.meta_schema) = (true, None);
     };

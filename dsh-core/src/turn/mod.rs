@@ -57,6 +57,7 @@ pub(crate) use state::{Halt, TurnState};
 pub use step::Step;
 
 use crate::agent::{next_step_input, read_value};
+use crate::budget::account::Account;
 use crate::{LocalAgent, PromptValue};
 use journal::Journal;
 use memos::Recalled;
@@ -152,8 +153,10 @@ impl Turn {
         prompt: Option<Arc<Message>>,
         running: Option<Loop>,
     ) -> Self {
+        let mut settings = state.agent.settings().clone();
+        state.wanted().inspect(|wanted| wanted.apply(&mut settings));
         Self {
-            settings: state.agent.settings().clone(),
+            settings,
             state,
             prompt,
             position: StepNumber { turn: number, step: 0 },
@@ -214,7 +217,7 @@ impl Turn {
     ///
     /// Replay matches it by `key`, and by its order among the step's requests with that key.
     pub fn side(&self, key: impl Into<String>) -> Side {
-        self.side_with(key.into(), RequestHeader::new(self.settings.clone()))
+        self.side_with(key.into(), RequestHeader::new(self.settings.for_free_text()))
     }
 
     fn side_with(&self, key: String, header: RequestHeader) -> Side {
@@ -274,7 +277,7 @@ impl Turn {
     /// begun, tools have run, or input waits.
     ///
     /// It returns `None` if there is no cause, a plugin refuses the step, or a
-    /// [limit](crate::agent::Limits) is reached. The turn's outcome says which.
+    /// [limit](crate::agent::Limits) or [budget](crate::budget) is reached. The turn's outcome says which.
     ///
     /// # Errors
     /// If the turn is cancelled or a plugin fails. Input that was claimed returns to the inbox.
@@ -326,7 +329,19 @@ impl Turn {
         if self.forced > limits.continuations {
             return Ok(self.end(EndReason::Limit { limit: "continuations".into() }));
         }
+        let account = Account::of(self.agent())?;
+        if let Some(account) = &account {
+            match Box::pin(account.allow_step()).await {
+                Err(Failure { limit: Some(limit), .. }) => {
+                    return Ok(self.end(EndReason::Limit { limit: limit.into() }));
+                }
+                checked => checked?,
+            }
+        }
         messages.extend_from_slice(&self.input);
+        if self.position.step == 0 {
+            messages.extend(self.state.wanted().map(|wanted| wanted.instruction()));
+        }
         let header = self.prepare(&mut messages).await?;
 
         let number = StepNumber { step: self.position.step + 1, ..self.position };
@@ -346,6 +361,7 @@ impl Turn {
                     remove_claimed(log, Removal::Handled, |_| true)
                 })?;
                 self.input.clear();
+                account.inspect(Account::count_step);
                 Ok(Some(header))
             }
         }
@@ -374,10 +390,12 @@ impl Turn {
         admission.map_err(plugin_failure)
     }
 
-    /// Hands back the input of a step that a plugin has refused, if one has.
+    /// Hands back the input of a step that a plugin has refused, or a prompt that a limit left no step for.
     fn refuse_input(&self) -> Result<(), Failure> {
-        if !matches!(self.ending, Some(EndReason::Blocked { .. })) {
-            return Ok(());
+        match self.ending {
+            Some(EndReason::Blocked { .. }) => {}
+            Some(EndReason::Limit { .. }) if self.position.step == 0 => {}
+            _ => return Ok(()),
         }
         // Once the input is gone, only this can tell a replay why.
         self.state.log_noted()?;

@@ -5,12 +5,15 @@ use std::sync::atomic::Ordering::SeqCst;
 use cordis::{BoxFuture, CancelToken};
 use dsh_session::event::{Place, Reply, SideRequest};
 use dsh_session::{ErrorCode, Failure, InvalidName, LogEvent, Message, RequestHeader};
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
 
 use super::memos::{self, Operation, Recalled};
 use super::{Halt, TurnState, cancelled};
 use crate::LocalAgent;
 use crate::model::Retry;
 use crate::model::attempt::Attempt;
+use crate::output::{self, Wanted};
 
 /// A request beside the conversation, such as for a title, a plan or a verdict. Await it for its
 /// reply; several can run at once.
@@ -41,6 +44,8 @@ pub struct Side {
     history: Range<usize>,
     extra: Vec<Arc<Message>>,
     error: Option<InvalidName>,
+    /// What the model is to mend in a reply.
+    problem_of: fn(&Reply) -> Option<String>,
     /// Set if it is an operation of a loop, and so is replayed.
     of_loop: Option<(Arc<TurnState>, Operation)>,
 }
@@ -54,7 +59,8 @@ impl Side {
     ) -> Self {
         let history = 0..agent.session().read(dsh_session::Log::settled_len);
         let (agent, key) = (agent.clone(), key.into());
-        Self { agent, token, key, header, history, extra: Vec::new(), error: None, of_loop: None }
+        let (extra, problem_of) = (Vec::new(), |_: &_| None);
+        Self { agent, token, key, header, history, extra, error: None, problem_of, of_loop: None }
     }
 
     pub(super) fn of_loop(self, turn: Arc<TurnState>, operation: Operation) -> Self {
@@ -100,6 +106,33 @@ impl Side {
         self
     }
 
+    /// Sends it, and reads the reply as a `T`. The model may mend an invalid one twice.
+    ///
+    /// ```
+    /// # use dsh_core::prelude::*;
+    /// async fn plan_first(turn: &mut Turn) -> Result<()> {
+    ///     let task = turn.prompt().map(|it| it.text()).unwrap_or_default();
+    ///     let steps: Vec<String> = turn.side("plan").message(format!("List the steps to: {task}")).typed().await?;
+    ///     turn.add_input(format!("Follow this plan: {steps:?}"));
+    ///     while let Some(mut step) = turn.step().await? {
+    ///         let reply = step.request().await?;
+    ///         step.call_tools(&reply).await?;
+    ///     }
+    ///     Ok(())
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    /// If a request fails, or with [`InvalidOutput`](ErrorCode::InvalidOutput) if no reply is valid.
+    pub async fn typed<T: DeserializeOwned + JsonSchema>(mut self) -> Result<T, Failure> {
+        let mut wanted = Wanted::of::<T>();
+        wanted.repair = true;
+        wanted.apply(&mut self.header.settings);
+        self.problem_of = |reply| output::read::<T>(&reply.text()).err();
+        let reply = self.message(wanted.instruction()).await?;
+        output::read(&reply.text()).map_err(|problem| output::invalid(&problem))
+    }
+
     async fn replay_or_send(mut self) -> Result<Reply, Failure> {
         if let Some(error) = &self.error {
             return Err(Failure::new(ErrorCode::UnknownModel, error));
@@ -108,6 +141,8 @@ impl Side {
         turn.begin().await?;
         match turn.memos.recall(&operation, &**turn.agent.context().runtime()).await {
             Recalled::Finished(record) => match &record.event {
+                // The process died before it could ask for a repair.
+                LogEvent::SideReply(reply) if (self.problem_of)(reply).is_some() => {}
                 LogEvent::SideReply(reply) => return Ok(Reply::clone(reply)),
                 _ => return memos::decode(&record).unwrap_or_else(|| Err(cancelled())),
             },
@@ -123,15 +158,20 @@ impl Side {
     }
 
     async fn send(self, place: Option<Place>) -> Result<Reply, Failure> {
-        let Self { agent, token, key, header, history, extra, .. } = self;
+        let Self { agent, token, key, header, history, extra, problem_of, .. } = self;
         let _hold = agent.session().hold().await?;
         let mut side = SideRequest { key, header: Arc::new(header), history, extra, place };
-        let mut attempt = 0;
+        let (mut failed, mut repairs) = (Vec::new(), output::DEFAULT_REPAIRS);
         loop {
-            attempt += 1;
             let request = agent.session().transact(|log| log.side_request(side.clone()))?;
-            match Attempt::run(&agent, &token, request, attempt).await? {
-                Ok(reply) => return Ok(reply),
+            match Attempt::run(&agent, &token, request, &mut failed).await? {
+                Ok(reply) => {
+                    let Some(problem) = problem_of(&reply) else { return Ok(reply) };
+                    repairs = repairs.checked_sub(1).ok_or_else(|| output::invalid(&problem))?;
+                    let model = side.header.settings.model.clone();
+                    let said = Message::assistant(model, vec![reply.text().into()]);
+                    side.extra.extend([said, output::repair_request(&problem)].map(Arc::new));
+                }
                 Err(Retry::Same) => {}
                 Err(Retry::With(model)) => Arc::make_mut(&mut side.header).settings.model = model,
             }

@@ -9,6 +9,8 @@ use parking_lot::Mutex;
 use super::cancelled;
 use super::memos::Memos;
 use crate::LocalAgent;
+use crate::agent::read_value;
+use crate::output::Wanted;
 
 /// Why a loop's future is dropped while its turn stays open.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -58,6 +60,11 @@ impl TurnState {
             halt: OnceLock::new(),
             halted: CancelToken::new(),
         }
+    }
+
+    /// The typed answer that the prompt asks for.
+    pub(super) fn wanted(&self) -> Option<Wanted> {
+        read_value(&self.values).ok()?
     }
 
     pub(crate) fn signal(&self, why: Halt) {

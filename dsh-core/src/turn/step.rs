@@ -4,7 +4,7 @@ use cordis::Result;
 use dsh_session::event::{Finish, Memo, MemoKind, Reply, RequestContext, StepNumber, ToolReturned};
 use dsh_session::{
     ErrorCode, Failure, History, InvalidName, LogEvent, MessageId, Request, RequestHeader,
-    RequestId, Settings,
+    RequestId, Settings, ToolChoice,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -122,18 +122,28 @@ impl<'t> Step<'t> {
 
     fn offer_only(&mut self, other: &RequestHeader) {
         self.header.tools.retain(|tool| other.tools.iter().any(|it| it.name == tool.name));
+        self.obey_choice(&other.settings);
+    }
+
+    /// Not every server enforces the choice of tools.
+    fn obey_choice(&mut self, settings: &Settings) {
+        match &settings.tool_choice {
+            Some(ToolChoice::None) => self.header.tools.clear(),
+            Some(ToolChoice::Tool(name)) => self.header.tools.retain(|tool| tool.name == *name),
+            Some(ToolChoice::Required) | None => {}
+        }
     }
 
     async fn ask_model(&mut self) -> Result<Reply, Failure> {
         let state = self.turn.state.clone();
         let (agent, mut settings) = (&state.agent, self.header.settings.clone());
         let mut carries_over = settings == self.turn.settings;
-        let mut attempt = 0;
+        let (mut failed, mut fallback) = (Vec::new(), None);
         loop {
-            attempt += 1;
             let event = ChooseSettings { agent: agent.clone(), settings };
             let chosen = agent.context().waterfall(event, |event| async { Ok(event.settings) });
             settings = chosen.await.map_err(plugin_failure)?;
+            settings.model = fallback.clone().unwrap_or(settings.model);
             if carries_over && self.turn.settings != settings {
                 self.turn.settings.clone_from(&settings);
                 let chosen = serde_json::to_value(&settings).unwrap_or_default();
@@ -141,10 +151,16 @@ impl<'t> Step<'t> {
                 state.log_noted()?;
             }
             let request = self.log_header(settings.clone())?;
-            match Attempt::run(agent, &state.token, request, attempt).await? {
-                Ok(reply) => return Ok(self.replied(reply)),
+            match Attempt::run(agent, &state.token, request, &mut failed).await? {
+                Ok(reply) => {
+                    self.obey_choice(&settings);
+                    return Ok(self.replied(reply));
+                }
                 Err(Retry::Same) => {}
-                Err(Retry::With(model)) => (settings.model, carries_over) = (model, false),
+                Err(Retry::With(model)) => {
+                    settings.model = model.clone();
+                    (fallback, carries_over) = (Some(model), false);
+                }
             }
         }
     }

@@ -288,7 +288,7 @@ fn summaries(model: &ScriptedModel) -> Vec<Request> {
 
 #[tokio::test]
 async fn a_failed_summary_is_not_asked_for_again_until_the_history_has_grown() -> Result<()> {
-    let model = model(100_000, || fail(ErrorCode::Server, "down"));
+    let model = model(100_000, || fail(ErrorCode::Quota, "down"));
     let (_harness, agent) = agent_with(&model, Compaction::new().context_window(10_000)).await?;
     agent.run(words(7_000)).await?;
     // Pruning this helps, but not enough.

@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use dsh_core::agent::Agents;
+use dsh_core::budget::Budget;
 use dsh_core::cordis::testing::{Check, check_plugin, check_plugins};
+use dsh_core::model::{ConcurrencyLimit, Fallback};
 use dsh_core::prelude::*;
 use dsh_core::testing::{ScriptedModel, call, say};
 use dsh_core::{HarnessBuilder, plugins};
@@ -32,7 +34,12 @@ fn harness() -> HarnessBuilder {
         ctx.on(|_: PreExecute| async { Ok(Verdict::Allow) });
         Ok(())
     });
-    Harness::builder().state(7u8).plugin(model().named("model")).plugin(preset).tool(slow)
+    let budget = Budget::per_owner().steps(1_000_000).time(Duration::MAX);
+    (Harness::builder().state(7u8).plugin(model().named("model")).plugin(preset).tool(slow))
+        .plugin(budget)
+        .plugin(ConcurrencyLimit::new("scripted", 2))
+        .plugin(Fallback::to(["scripted/other"]))
+        .plugin(plugins::trace_content)
 }
 
 /// A prompt may fail while plugins come and go, but it must end.
@@ -70,7 +77,7 @@ fn a_whole_harness_leaves_nothing_behind() {
 #[test]
 fn each_plugin_alone_leaves_nothing_behind() {
     let names: Vec<_> = harness().into_iter().map(|plugin| plugin.name().to_owned()).collect();
-    assert_eq!(names.len(), 11);
+    assert_eq!(names.len(), 18);
     for name in names {
         let (own, others): (Vec<_>, Vec<_>) =
             harness().into_iter().partition(|plugin| plugin.name() == name);

@@ -2,6 +2,7 @@
 
 mod agents;
 mod asks;
+mod budgets;
 mod cancel;
 mod compaction;
 mod compile_errors;
@@ -20,6 +21,7 @@ mod recovery;
 mod replay;
 mod requests;
 mod resume;
+mod retries;
 mod runs;
 mod safety;
 mod side_requests;
@@ -28,4 +30,6 @@ mod stress;
 mod support;
 mod system_prompt;
 mod tools;
+mod traces;
 mod turns;
+mod typed;

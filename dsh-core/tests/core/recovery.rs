@@ -149,7 +149,7 @@ async fn memos_side_requests_and_errors_come_back_as_they_were() -> Result<()> {
         Ok(())
     };
     let script =
-        [fail(ErrorCode::Quota, "one"), say("two"), fail(ErrorCode::Server, "three"), say("four")];
+        [fail(ErrorCode::Quota, "one"), say("two"), fail(ErrorCode::Quota, "three"), say("four")];
     let log = recorded(&ScriptedModel::new(script), noop(), Some(body.clone().into_loop())).await?;
     let first = notes.take();
     let disk = Disk::cut_after(&log, "turn/memo").await?;

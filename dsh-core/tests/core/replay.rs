@@ -60,7 +60,8 @@ impl Recording {
         &self,
         replies: impl IntoIterator<Item = ScriptedReply>,
     ) -> Result<AgentBuilder> {
-        let harness = start(&ScriptedModel::new(replies)).await?;
+        let harness =
+            Harness::builder().without("retry").plugin(ScriptedModel::new(replies)).start().await?;
         Ok(harness.agent(MODEL).system(self.system).tool(count).state(self.calls.clone()))
     }
 
@@ -249,9 +250,9 @@ async fn an_export_continues_in_another_store_and_never_overwrites_an_open_sessi
 #[tokio::test]
 async fn a_lost_retry_shows_though_the_turn_fails_alike() -> Result<()> {
     async fn retry_once(ctx: Context) -> Result<()> {
-        ctx.on(
-            |error: RequestError| async move { Ok((error.attempt == 1).then_some(Retry::Same)) },
-        );
+        ctx.on(|error: RequestError| async move {
+            Ok((error.failed.len() == 1).then_some(Retry::Same))
+        });
         Ok(())
     }
     let recording = Recording::new()?;

@@ -17,22 +17,47 @@ const PIECE_BYTES: usize = 64 * 1024;
 pub(crate) struct Pieces {
     sealed: Vec<Bytes>,
     open: Vec<u8>,
+    /// The start of the last item, if that has an array of parts which is still open.
+    group: Option<&'static str>,
 }
 
 impl Pieces {
     pub(crate) fn push(&mut self, item: &impl Serialize) {
         self.open.push(b',');
+        self.write(item);
+    }
+
+    /// Adds a part to the last item if that began as `group`, and otherwise begins such an item.
+    pub(crate) fn push_in(&mut self, group: &'static str, part: &impl Serialize) {
+        if self.group == Some(group) {
+            return self.push(part);
+        }
+        self.end_group();
+        self.group = Some(group);
+        self.open.push(b',');
+        self.open.extend_from_slice(group.as_bytes());
+        self.write(part);
+    }
+
+    fn end_group(&mut self) {
+        if self.group.take().is_some() {
+            self.open.extend_from_slice(b"]}");
+        }
+    }
+
+    fn write(&mut self, value: &impl Serialize) {
         // Writing to memory can't fail, and the wire types have only string keys.
-        serde_json::to_writer(&mut self.open, item).ok();
+        serde_json::to_writer(&mut self.open, value).ok();
         if self.open.len() >= PIECE_BYTES {
             self.sealed.push(std::mem::take(&mut self.open).into_boxed_slice().into());
         }
     }
 
-    /// `head`, which leaves an array open, then the items, then `tail`.
-    pub(crate) fn into_body(mut self, head: Bytes, tail: &[u8]) -> Body {
+    /// `head`, which leaves an object and its last array open, then the items, then the end of both.
+    pub(crate) fn into_body(mut self, head: Bytes) -> Body {
         let has_items = !self.sealed.is_empty() || !self.open.is_empty();
-        self.open.extend_from_slice(tail);
+        self.end_group();
+        self.open.extend_from_slice(b"]}");
         let mut pieces = VecDeque::from(self.sealed);
         pieces.push_back(self.open.into());
         if has_items && head.ends_with(b"[") {

@@ -7,14 +7,14 @@ use std::time::{Duration, SystemTime};
 use dsh_core::session::{ErrorCode, Failure};
 use reqwest::Response;
 use reqwest::header::HeaderMap;
-use secrecy::ExposeSecret;
 use serde_json::Value;
 
 use super::{Endpoint, ReadError};
 
 const MAX_QUOTED_CHARS: usize = 600;
 
-const OVERFLOW_SIGNS: [&str; 8] = [
+const OVERFLOW_SIGNS: [&str; 9] = [
+    "request_too_large",
     "context_length_exceeded",
     "exceed_context_size_error",
     "exceeds the context window",
@@ -24,10 +24,25 @@ const OVERFLOW_SIGNS: [&str; 8] = [
     "reduce the length of the messages",
     "too large for model with",
 ];
-const QUOTA_SIGNS: [&str; 3] = ["insufficient_quota", "insufficient balance", "billing_error"];
-const KEY_SIGNS: [&str; 3] = ["invalid_api_key", "authentication_error", "api key not valid"];
-const NO_MODEL_SIGNS: [&str; 7] = [
+const QUOTA_SIGNS: [&str; 7] = [
+    "insufficient_quota",
+    "insufficient balance",
+    "billing_error",
+    "credit balance is too low",
+    "api usage limits",
+    "exceeded_current_quota",
+    "perday",
+];
+const KEY_SIGNS: [&str; 5] = [
+    "invalid_api_key",
+    "authentication_error",
+    "permission_error",
+    "api key not valid",
+    "incorrect api key",
+];
+const NO_MODEL_SIGNS: [&str; 8] = [
     "model_not_found",
+    "not_found_error",
     "not exist",
     "not found",
     "unknown model",
@@ -39,10 +54,12 @@ const NO_MODEL_SIGNS: [&str; 7] = [
 /// A server's account of an error.
 struct Reported {
     message: String,
-    /// Its message, type and code, in lower case.
+    /// Its message, type, code and quotas, in lower case.
     signs: String,
     /// The HTTP status that it names, for an error inside a 200.
     status: Option<u16>,
+    /// Gemini asks for its wait here.
+    retry_after: Option<Duration>,
 }
 
 impl Reported {
@@ -56,8 +73,16 @@ impl Reported {
             let number = error[field].as_u64().or_else(|| error[field].as_str()?.parse().ok())?;
             u16::try_from(number).ok().filter(|status| (400..600).contains(status))
         });
-        let signs = format!("{message} {} {}", error["type"], error["code"]).to_lowercase();
-        Self { message, signs, status }
+        let details = error["details"].as_array().into_iter().flatten();
+        let quotas = details.clone().flat_map(|it| it["violations"].as_array()).flatten();
+        let quotas = String::from_iter(quotas.filter_map(|it| it["quotaId"].as_str()));
+        let signs =
+            format!("{message} {} {} {quotas}", error["type"], error["code"]).to_lowercase();
+        let retry_after = details.into_iter().find_map(|detail| {
+            let seconds = detail["retryDelay"].as_str()?.strip_suffix('s')?.parse().ok()?;
+            Duration::try_from_secs_f64(seconds).ok()
+        });
+        Self { message, signs, status, retry_after }
     }
 
     fn code(&self, status: Option<u16>) -> ErrorCode {
@@ -73,7 +98,9 @@ impl Reported {
             Some(409 | 500..) => ErrorCode::Server,
             _ if shows(&["model"]) && shows(&NO_MODEL_SIGNS) => ErrorCode::UnknownModel,
             None if shows(&["rate_limit"]) => ErrorCode::RateLimit,
-            None if !shows(&["invalid_request"]) => ErrorCode::Server,
+            None if !shows(&["invalid_request", "invalid_prompt", "invalid_image"]) => {
+                ErrorCode::Server
+            }
             _ => ErrorCode::InvalidRequest,
         }
     }
@@ -91,6 +118,10 @@ fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     })
 }
 
+fn millis(wait: Duration) -> u64 {
+    wait.as_micros().div_ceil(1000).try_into().unwrap_or(u64::MAX)
+}
+
 /// The innermost cause, which is the one that says something, and never holds the address.
 fn root_cause(error: &reqwest::Error) -> String {
     let causes = std::iter::successors(error.source(), |&cause| cause.source());
@@ -101,17 +132,20 @@ impl Endpoint {
     pub(super) fn failure(&self, code: ErrorCode, what: impl Display) -> Failure {
         // The origin and the path leave out a password or a key in the address.
         let (origin, path) = (self.url.origin().ascii_serialization(), self.url.path());
-        Failure::new(code, format!("`{}` at {origin}{path} {what}", self.provider))
+        Failure::new(code, format!("`{}` at {origin}{path} {what}", self.route.provider))
     }
 
     /// A server's words, fit for a log and a terminal: short, on one line, and with no secret.
     fn quote(&self, text: &str) -> String {
         // A shorter key is a placeholder such as `ollama`, and may well be a word of the message.
-        let key = self.key.as_ref().map(ExposeSecret::expose_secret).filter(|key| key.len() >= 8);
+        let key = self.key.as_ref().map(|key| key.expose());
+        let headers =
+            self.route.headers.values().filter_map(|it| it.to_str().ok()?.rsplit(' ').next());
+        let keys = key.into_iter().chain(headers).filter(|key| key.len() >= 8);
         let in_query = self.url.query().into_iter().flat_map(|query| query.split('&'));
         let in_query =
             in_query.filter_map(|pair| Some(pair.split_once('=')?.1).filter(|v| v.len() >= 16));
-        let secrets = key.into_iter().chain(self.url.password()).chain(in_query);
+        let secrets = keys.chain(self.url.password()).chain(in_query);
         let text = secrets
             .filter(|secret| !secret.is_empty())
             .fold(text.to_owned(), |text, secret| text.replace(secret, "[redacted]"));
@@ -130,27 +164,21 @@ impl Endpoint {
         self.failure(ErrorCode::Transport, format_args!("broke off its reply ({cause}); try again"))
     }
 
-    pub(super) fn quiet(&self) -> Failure {
-        let (limit, advice) = (self.idle_timeout, "try again, or raise its `idle_timeout`");
-        self.failure(
-            ErrorCode::Timeout,
-            format_args!("sent no reply for {limit:?} or more; {advice}"),
-        )
-    }
-
     pub(super) fn refused(&self, response: &Response, body: &[u8]) -> Failure {
         let body =
             serde_json::from_slice(body).unwrap_or_else(|_| String::from_utf8_lossy(body).into());
         let mut failure = self.reported(&Reported::new(&body), Some(response.status().as_u16()));
-        let wait = retry_after(response.headers());
-        failure.retry_after_ms = wait.map(|wait| wait.as_millis().try_into().unwrap_or(u64::MAX));
+        failure.retry_after_ms =
+            failure.retry_after_ms.max(retry_after(response.headers()).map(millis));
         failure
     }
 
     /// A 200 whose body is not an event stream.
     pub(super) fn not_a_stream(&self, body: &[u8]) -> Failure {
         match serde_json::from_slice::<Value>(body) {
-            Ok(json) if !json["error"].is_null() => self.misread(ReadError::Reported(json)),
+            Ok(json) if !json.get(0).unwrap_or(&json)["error"].is_null() => {
+                self.misread(ReadError::Reported(json))
+            }
             _ => {
                 let start = self.quote(&String::from_utf8_lossy(body));
                 let what = format!("did not stream events; check the base URL. It sent {start}");
@@ -180,9 +208,9 @@ impl Endpoint {
         let code = reported.code(status);
         let advice = match (&code, status) {
             (ErrorCode::InvalidCredential, _) if self.key.is_none() => {
-                format!("set {}", self.key_source)
+                format!("set {}", self.route.key_source)
             }
-            (ErrorCode::InvalidCredential, _) => format!("check {}", self.key_source),
+            (ErrorCode::InvalidCredential, _) => format!("check {}", self.route.key_source),
             (ErrorCode::UnknownModel, _) => "check the model's name".into(),
             (ErrorCode::Quota, _) => "add credit to the account".into(),
             (ErrorCode::ContextWindowExceeded, _) => {
@@ -196,7 +224,7 @@ impl Endpoint {
         let answer = status.map_or_else(|| "an error".to_owned(), |status| status.to_string());
         let said = self.quote(&reported.message);
         let mut failure = self.failure(code, format_args!("answered {answer}: {said}; {advice}"));
-        failure.status = status;
+        (failure.status, failure.retry_after_ms) = (status, reported.retry_after.map(millis));
         failure
     }
 }

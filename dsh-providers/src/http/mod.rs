@@ -1,39 +1,47 @@
 //! Posting a request, and reading its reply as server-sent events.
 
 mod body;
+pub(crate) mod client;
 mod events;
 mod failure;
 
-use std::net::IpAddr;
-use std::sync::{Arc, OnceLock};
+use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use body::{Body, Pieces};
+use client::Clients;
+use dsh_core::credentials::Secret;
 use dsh_core::model::{Chunk, ChunkStream};
 use dsh_core::session::{ErrorCode, Failure};
-use futures_util::{TryStreamExt, stream};
-use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderValue};
-use reqwest::{Client, Response, Url, redirect};
-use secrecy::{ExposeSecret, SecretString};
+use events::Events;
+use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderValue};
+use reqwest::{Method, Request, Response, Url};
 use serde_json::Value;
 
-use events::Events;
+use crate::Protocol;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// The most that is read of a body which only explains a failure.
+/// The most that is read of a body which only explains a failure, and how long that is waited for.
 const MAX_ERROR_BYTES: usize = 16 * 1024;
+const ERROR_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(crate) type Chunks = VecDeque<Chunk>;
 
 /// Turns one protocol's events into chunks.
 pub(crate) trait Reader: Send + 'static {
     /// Reads one event's data. Returns whether it is the last.
-    fn read(&mut self, data: &str, chunks: &mut impl Extend<Chunk>) -> Result<bool, ReadError>;
+    fn read(&mut self, data: &str, chunks: &mut Chunks) -> Result<bool, ReadError>;
 
     /// Whether the reply may end here.
     fn is_complete(&self) -> bool;
 
     /// Adds the last chunks of a complete reply.
-    fn finish(&mut self, chunks: &mut impl Extend<Chunk>);
+    fn finish(&mut self, chunks: &mut Chunks);
+}
+
+/// More of a call's arguments.
+pub(crate) fn arguments(index: u32, arguments: String) -> Chunk {
+    Chunk::ToolCall { index, id: String::new(), name: String::new(), arguments }
 }
 
 pub(crate) enum ReadError {
@@ -44,107 +52,89 @@ pub(crate) enum ReadError {
     Stopped(ErrorCode, String),
 }
 
-/// Made at first use, since loading the system's trust roots takes longer than a whole local turn.
-#[derive(Default)]
-pub(crate) struct Clients {
-    /// For plain HTTP on this machine: no roots and no proxy.
-    local: OnceLock<reqwest::Result<Client>>,
-    remote: OnceLock<reqwest::Result<Client>>,
-}
-
-impl Clients {
-    fn for_url(&self, url: &Url) -> Result<&Client, &reqwest::Error> {
-        let builder = || {
-            Client::builder()
-                .user_agent(concat!("dsh/", env!("CARGO_PKG_VERSION")))
-                .redirect(redirect::Policy::none())
-                .connect_timeout(CONNECT_TIMEOUT)
-        };
-        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-        if loopback && url.scheme() == "http" {
-            self.local.get_or_init(|| builder().no_proxy().tls_certs_only([]).build()).as_ref()
-        } else {
-            self.remote.get_or_init(|| builder().build()).as_ref()
-        }
+impl ReadError {
+    pub(crate) fn stopped(code: ErrorCode, reason: &str) -> Self {
+        let word = reason.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '_').take(60);
+        Self::Stopped(code, format!("the reason `{}`", String::from_iter(word)))
     }
 }
 
-pub(crate) fn parse_url(provider: &str, base_url: &str) -> Result<Url, Failure> {
-    let url = Url::parse(base_url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    url.ok_or_else(|| {
-        let message = format!(
-            "the base URL of `{provider}` is not an http(s) address; \
-             write it like `http://localhost:8080/v1`"
-        );
-        Failure::new(ErrorCode::InvalidRequest, message)
-    })
+impl From<serde_json::Error> for ReadError {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Unreadable(error)
+    }
+}
+
+/// How one provider is reached, whatever its address and key are at the moment.
+pub(crate) struct Route {
+    pub(crate) provider: String,
+    pub(crate) clients: Arc<Clients>,
+    /// The user's own.
+    pub(crate) headers: HeaderMap,
+    /// In the place of the protocol's.
+    pub(crate) key_header: Option<&'static str>,
+    /// What to tell the user to check when the key is refused.
+    pub(crate) key_source: String,
 }
 
 /// Where one request goes.
 pub(crate) struct Endpoint {
-    provider: String,
-    url: Url,
-    key: Option<SecretString>,
-    /// What to tell the user to check when the key is refused.
-    key_source: String,
-    idle_timeout: Duration,
+    pub(crate) route: Arc<Route>,
+    pub(crate) protocol: Protocol,
+    pub(crate) url: Url,
+    pub(crate) key: Option<Secret>,
 }
 
 impl Endpoint {
-    pub(crate) fn new(
-        provider: &str,
-        base_url: &str,
-        path: &str,
-        key: Option<SecretString>,
-        key_source: String,
-        idle_timeout: Duration,
-    ) -> Result<Self, Failure> {
-        let mut url = parse_url(provider, base_url)?;
-        // People also paste the whole address.
-        let base = url.path().trim_end_matches('/');
-        url.set_path(&format!("{}{path}", base.strip_suffix(path).unwrap_or(base)));
-        Ok(Self { provider: provider.to_owned(), url, key, key_source, idle_timeout })
-    }
-
     /// Posts `body`, and streams what `reader` makes of the reply.
-    pub(crate) fn stream(
+    pub(crate) async fn stream(
         self,
-        clients: Arc<Clients>,
         body: Body,
-        reader: impl Reader,
-    ) -> ChunkStream {
-        let events = async move {
-            let response = self.post(&clients, body).await?;
-            Ok::<_, Failure>(Events::new(self, response, reader).into_stream())
-        };
-        Box::pin(stream::once(Box::pin(events)).try_flatten())
+        reader: Box<dyn Reader>,
+    ) -> Result<ChunkStream, Failure> {
+        let response = self.post(body).await?;
+        Ok(Box::pin(Events::new(self, response, reader)))
     }
 
-    async fn post(&self, clients: &Clients, body: Body) -> Result<Response, Failure> {
+    fn headers(&self) -> Result<HeaderMap, Failure> {
+        let mut headers = HeaderMap::with_capacity(8);
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        headers.insert(ACCEPT, HeaderValue::from_static("text/event-stream"));
+        for (name, value) in self.protocol.headers() {
+            headers.insert(*name, HeaderValue::from_static(value));
+        }
+        if let Some(key) = &self.key {
+            let (name, scheme) =
+                self.route.key_header.map_or(self.protocol.key_header(), |it| (it, ""));
+            let mut value =
+                HeaderValue::try_from([scheme, key.expose()].concat()).map_err(|_| {
+                    let why =
+                        format!("was not asked: {} has a control character", self.route.key_source);
+                    self.failure(ErrorCode::InvalidCredential, why)
+                })?;
+            value.set_sensitive(true);
+            headers.insert(name, value);
+        }
+        headers.extend(self.route.headers.clone());
+        Ok(headers)
+    }
+
+    async fn post(&self, body: Body) -> Result<Response, Failure> {
         if tokio::runtime::Handle::try_current().is_err() {
             return Err(
                 self.failure(ErrorCode::Plugin, "can be reached only from a Tokio executor")
             );
         }
-        let client = clients.for_url(&self.url).map_err(|error| self.unreachable(error))?;
-        let mut request = client
-            .post(self.url.clone())
-            .header(CONTENT_TYPE, HeaderValue::from_static("application/json"))
-            .header(ACCEPT, HeaderValue::from_static("text/event-stream"))
-            .body(reqwest::Body::wrap(body));
-        if let Some(key) = &self.key {
-            let bearer = HeaderValue::try_from(format!("Bearer {}", key.expose_secret()));
-            let mut bearer = bearer.map_err(|_| {
-                let why = format!("was not asked: {} has a control character", self.key_source);
-                self.failure(ErrorCode::InvalidCredential, why)
-            })?;
-            bearer.set_sensitive(true);
-            request = request.header(AUTHORIZATION, bearer);
-        }
-        let sent = tokio::time::timeout(self.idle_timeout, request.send()).await;
+        let client =
+            self.route.clients.for_url(&self.url).map_err(|error| self.unreachable(error))?;
+        let request = client.request(Method::POST, self.url.clone());
+        let request: Request = request
+            .headers(self.headers()?)
+            .body(reqwest::Body::wrap(body))
+            .build()
+            .map_err(|error| self.unreachable(&error))?;
         let mut response =
-            sent.map_err(|_| self.quiet())?.map_err(|error| self.unreachable(&error))?;
+            client.execute(request).await.map_err(|error| self.unreachable(&error))?;
         if response.status().is_success() {
             return Ok(response);
         }
@@ -156,8 +146,7 @@ impl Endpoint {
                 body.extend_from_slice(&bytes);
             }
         };
-        // The status is the answer; a body that is slow to explain it is not waited for.
-        tokio::time::timeout(self.idle_timeout.min(CONNECT_TIMEOUT), read).await.ok();
+        tokio::time::timeout(ERROR_TIMEOUT, read).await.ok();
         Err(self.refused(&response, &body))
     }
 }

@@ -3,13 +3,14 @@
 use std::fs;
 use std::path::PathBuf;
 
+use dsh_providers::Protocol::{self, Anthropic, ChatCompletions, Gemini, Responses};
 use serde_json::{Value, json};
 
 use crate::Reading;
 use crate::server::Response;
 
 /// Reads each body whole, and in pieces down to single bytes. Returns how many there were.
-async fn check_folder(folder: &str, more: impl Fn(&Reading, &Value)) -> usize {
+async fn check_folder(folder: &str, protocol: Protocol, more: impl Fn(&Reading, &Value)) -> usize {
     let data =
         std::env::var_os("DSH_TEST_DATA").expect("DSH_TEST_DATA names the test data's folder");
     let paths =
@@ -28,9 +29,10 @@ async fn check_folder(folder: &str, more: impl Fn(&Reading, &Value)) -> usize {
             "tool_calls": calls.collect::<Vec<_>>(),
             "outcome": right["outcome"],
         });
-        for piece in [usize::MAX, 7, 1] {
+        for piece in [usize::MAX, 1024, 61, 7, 3, 2, 1] {
             let reading =
-                Reading::of(Response::events(fs::read(path).unwrap()).in_pieces(piece)).await;
+                Reading::over(protocol, Response::events(fs::read(path).unwrap()).in_pieces(piece))
+                    .await;
             assert_eq!(reading.summary(), expected, "{} in pieces of {piece}", path.display());
             more(&reading, &right);
         }
@@ -41,7 +43,7 @@ async fn check_folder(folder: &str, more: impl Fn(&Reading, &Value)) -> usize {
 #[tokio::test]
 #[ignore = "reads outside data from DSH_TEST_DATA"]
 async fn quirky_streams_give_their_right_readings() {
-    assert!(check_folder("streams", |_, _| {}).await >= 14);
+    assert!(check_folder("streams", ChatCompletions, |_, _| {}).await >= 14);
 }
 
 #[tokio::test]
@@ -49,9 +51,9 @@ async fn quirky_streams_give_their_right_readings() {
 async fn recorded_replies_give_their_right_readings_with_ids_usage_and_signatures() {
     let details = |reading: &Reading, right: &Value| {
         let Ok(reply) = &reading.reply else { return };
-        let ids =
-            right["tool_calls"].as_array().unwrap().iter().map(|call| call["id"].as_str().unwrap());
-        assert!(reply.tool_calls().map(|call| call.id.as_str()).eq(ids));
+        for (call, right) in reply.tool_calls().zip(right["tool_calls"].as_array().unwrap()) {
+            assert!(right["id"].is_null() || right["id"] == call.id.as_str());
+        }
         let usage = json!({
             "input_tokens": reply.usage.input_tokens,
             "output_tokens": reply.usage.output_tokens,
@@ -65,6 +67,13 @@ async fn recorded_replies_give_their_right_readings_with_ids_usage_and_signature
             assert!(logged.contains(&signature.to_string()));
         }
     };
-    assert!(check_folder("recorded/openai", details).await >= 5);
-    assert!(check_folder("recorded/deepseek", details).await >= 3);
+    for (folder, protocol, count) in [
+        ("openai", ChatCompletions, 5),
+        ("deepseek", ChatCompletions, 3),
+        ("responses", Responses, 4),
+        ("anthropic", Anthropic, 4),
+        ("gemini", Gemini, 3),
+    ] {
+        assert!(check_folder(&format!("recorded/{folder}"), protocol, details).await >= count);
+    }
 }

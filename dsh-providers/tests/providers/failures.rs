@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use dsh_core::model::IdleTimeout;
 use dsh_core::prelude::*;
 use dsh_core::session::{ErrorCode, Failure, LogEvent};
 use dsh_providers::Provider;
@@ -101,6 +102,12 @@ async fn statuses_and_phrases_give_their_codes() {
             error(400, json!({ "type": "exceed_context_size_error" })),
             ErrorCode::ContextWindowExceeded,
         ),
+        (said(400, "Please reduce the length of the messages"), ErrorCode::ContextWindowExceeded),
+        (
+            said(400, "Prompt is too large for model with 8 maximum"),
+            ErrorCode::ContextWindowExceeded,
+        ),
+        (said(400, "Your input exceeds the context window"), ErrorCode::ContextWindowExceeded),
         (said(422, "Bad temperature"), ErrorCode::InvalidRequest),
         (said(408, "Too slow"), ErrorCode::Timeout),
         (Response::status(502, "<html>Bad gateway</html>"), ErrorCode::Server),
@@ -146,7 +153,10 @@ async fn a_server_that_goes_quiet_or_only_pings_times_out() {
     for end in [End::Mute, End::Hang, End::Ping] {
         let server =
             Server::start([Response::events(delta(json!({ "content": "So" }))).then(end)]).await;
-        let agent = agent_on(server.provider().idle_timeout(Duration::from_millis(50))).await;
+        let builder = Harness::builder().without("retry").plugin(server.provider());
+        let harness =
+            builder.replace("idle_timeout", IdleTimeout(Duration::from_millis(50))).start();
+        let agent = harness.await.unwrap().agent("test/model").create().await.unwrap();
         assert_eq!(agent.run("Go.").await.unwrap_err().code, ErrorCode::Timeout);
     }
 }

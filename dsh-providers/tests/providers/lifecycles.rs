@@ -32,3 +32,9 @@ fn a_provider_that_has_served_requests_leaves_no_task_behind() {
     check.action("prompt", prompt).on_tokio().patience(Duration::from_secs(20)).cases(24).run();
     assert!(!server.received().is_empty());
 }
+
+#[test]
+fn the_credentials_file_leaves_nothing_behind() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    check_plugin(dsh_providers::credentials_file(file.path())).cases(32).run();
+}

@@ -4,7 +4,7 @@ use dsh_core::compaction::Compaction;
 use dsh_core::prelude::*;
 use dsh_core::session::import::Chat;
 use dsh_core::session::{ErrorCode, LogEvent};
-use dsh_providers::Provider;
+use dsh_providers::{Protocol, Provider};
 
 async fn agent_from(chat: Chat) -> Result<Agent> {
     let provider = Provider::compatible("local", std::env::var("LOCAL_MODEL_BASE_URL")?);
@@ -44,5 +44,51 @@ async fn a_session_goes_on_after_a_server_refuses_a_prompt_as_too_long() -> Resu
     )));
     assert!(!agent.run("What is kelp?").await?.text().is_empty());
     assert!(agent.history().await?.get(0).unwrap().text().contains("bytes pruned"));
+    Ok(())
+}
+
+/// Get the current weather in a city.
+#[tool]
+async fn get_weather(city: String) -> String {
+    format!("18 degrees and clear in {city}")
+}
+
+#[tokio::test]
+#[ignore = "needs a model server at LOCAL_MODEL_BASE_URL"]
+async fn a_turn_with_a_tool_runs_over_each_protocol_of_the_server() -> Result<()> {
+    for protocol in [Protocol::ChatCompletions, Protocol::Responses, Protocol::Anthropic] {
+        let provider =
+            Provider::new("local", protocol).base_url(std::env::var("LOCAL_MODEL_BASE_URL")?);
+        let harness = Harness::builder().plugin(provider).start().await?;
+        let agent = || {
+            harness
+                .agent("local/model")
+                .settings(|it| (it.max_tokens, it.temperature) = (Some(64), Some(0.0)))
+        };
+        let with_tool =
+            agent().tool(get_weather).limits(|limits| limits.steps = 2).create().await?;
+        let outcome =
+            with_tool.run("What is the weather in Paris? Use the get_weather tool.").await?;
+        let history = with_tool.history().await?;
+        let result = history.iter().find_map(|message| message.tool_result());
+        assert_eq!(
+            result.map(|it| it.text()).as_deref(),
+            Some("18 degrees and clear in Paris"),
+            "{history:?}"
+        );
+        assert!(
+            outcome.steps == 2 && outcome.usage.input_tokens > Some(100),
+            "{protocol:?}: {outcome:?}"
+        );
+    }
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a model server at LOCAL_MODEL_BASE_URL"]
+async fn a_server_holds_its_model_to_a_schema() -> Result<()> {
+    let agent = agent_from(Chat::default()).await?;
+    agent.run("Is kelp a seaweed?").typed::<bool>().repairs(0).await?;
+    assert!(agent.history().await?.last().unwrap().text().contains("\"value\""));
     Ok(())
 }

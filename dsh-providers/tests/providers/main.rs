@@ -2,27 +2,31 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "a test fails by panicking")]
 
+mod bodies;
 mod corpus;
 mod failures;
+mod fakes;
 mod lifecycles;
 mod live;
+mod protocols;
 mod replies;
 mod requests;
 mod server;
+mod setup;
 mod stores;
 
 use dsh_core::prelude::*;
 use dsh_core::session::event::{Finish, Reply};
 use dsh_core::session::{Failure, LogEvent};
-use dsh_providers::Provider;
+use dsh_providers::{Protocol, Provider};
 use serde_json::Value;
 use server::{Response, Server};
 
 const KEY: &str = "sk-test-0123456789";
 
-/// An agent on `test/model`.
+/// An agent on `test/model`, with no retries.
 async fn agent_on(provider: Provider) -> Agent {
-    let harness = Harness::builder().plugin(provider).start().await.unwrap();
+    let harness = Harness::builder().without("retry").plugin(provider).start().await.unwrap();
     harness.agent("test/model").create().await.unwrap()
 }
 
@@ -36,12 +40,17 @@ struct Reading {
 
 impl Reading {
     async fn of(response: Response) -> Self {
+        Self::over(Protocol::ChatCompletions, response).await
+    }
+
+    async fn over(protocol: Protocol, response: Response) -> Self {
         async fn one_request(turn: &mut Turn) -> Result<()> {
             turn.step().await?.ok_or("no step")?.request().await?;
             Ok(())
         }
         let server = Server::start([response]).await;
-        let harness = Harness::builder().plugin(server.provider()).start().await.unwrap();
+        let harness = Harness::builder().without("retry");
+        let harness = harness.plugin(server.provider().protocol(protocol)).start().await.unwrap();
         let agent = harness.agent("test/model").run_loop(one_request).create().await.unwrap();
         let (mut run, mut text, mut reasoning) = (agent.run("Go."), String::new(), String::new());
         while let Some(event) = run.next().await {

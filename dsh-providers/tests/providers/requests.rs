@@ -10,7 +10,7 @@ use crate::{DONE, KEY, agent_on, delta, finish, says};
 
 /// Repeats the text.
 #[tool]
-async fn echo(text: String) -> String {
+pub async fn echo(text: String) -> String {
     text
 }
 
@@ -171,9 +171,12 @@ async fn deepseek_and_openai_each_get_their_own_dialect() {
     let thought =
         Response::events(delta(json!({ "reasoning_content": "Hm.", "content": "B" })) + DONE);
     let server = Server::start([says("A"), thought, says("C")]).await;
-    let harness =
-        Harness::builder().plugin(Provider::openai().base_url(&server.url).api_key(KEY)).plugin(
-            Provider::deepseek().base_url(format!("{}/chat/completions/", server.url)).api_key(KEY),
+    let harness = Harness::builder()
+        .plugin(Provider::named("openai").base_url(&server.url).api_key(KEY))
+        .plugin(
+            Provider::named("deepseek")
+                .base_url(format!("{}/chat/completions/", server.url))
+                .api_key(KEY),
         );
     let harness = harness.start().await.unwrap();
     for model in ["openai/gpt", "deepseek/flash", "deepseek/flash"] {

@@ -1,8 +1,11 @@
 //! Finding the first difference between two logs.
 
 use cordis::Result;
-use dsh_session::{Log, LogEvent};
+use dsh_session::{CustomEvent, Log, LogEvent};
 use serde_json::{Value, json};
+
+use crate::budget::Charge;
+use crate::model::RetryScheduled;
 
 /// How many equal lines a diff shows on each side of a change.
 const CONTEXT_LINES: usize = 3;
@@ -34,12 +37,17 @@ fn behaviour(log: &Log) -> Result<Vec<(u64, Value)>> {
             | LogEvent::InboxReplaced(_)
             | LogEvent::InboxClaimed(_)
             | LogEvent::InboxRemoved(_) => continue,
+            other if [Charge::TYPE, RetryScheduled::TYPE].contains(&other.kind()) => continue,
             _ => {}
         }
         let mut data = serde_json::to_value(record)?["data"].take();
         match (&record.event, data.as_object_mut()) {
             (LogEvent::RequestHeader(_), Some(fields)) => drop(fields.remove("reason")),
-            (LogEvent::AssistantMessage(_), Some(fields)) => drop(fields.remove("request")),
+            (LogEvent::AssistantMessage(_), Some(fields)) => {
+                fields.remove("request");
+                // Prices change.
+                fields.get_mut("usage").and_then(Value::as_object_mut).map(|it| it.remove("cost"));
+            }
             (LogEvent::TurnStart(_), Some(fields)) => drop(fields.remove("prompt")),
             (LogEvent::Ask(_), Some(fields)) => drop(fields.remove("id")),
             // It may hold a time or a random number, and shows in what the loop does next.

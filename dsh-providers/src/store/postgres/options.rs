@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dsh_core::cordis::{Context, Inject, Plugin, Result};
+use dsh_core::credentials::Secret;
 use dsh_core::session::Sessions;
 use dsh_core::session::store::StoreError;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
 use rustls_platform_verifier::BuilderVerifierExt;
-use secrecy::{ExposeSecret, SecretString};
 use tokio_postgres::Config;
 use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres_rustls::MakeRustlsConnect;
@@ -40,7 +40,7 @@ pub fn postgres_store(url: impl Into<String>) -> Postgres {
 #[derive(Debug, Clone)]
 #[must_use = "it does nothing until it is mounted or connected"]
 pub struct Postgres {
-    url: SecretString,
+    url: Secret,
     ca_file: Option<PathBuf>,
     pub(super) pool_size: usize,
     pub(super) lease: Duration,
@@ -82,7 +82,7 @@ impl Postgres {
     fn config(&self) -> Result<Config, StoreError> {
         // The client knows neither of these modes, and `require` is checked as strictly here.
         let modes = ["sslmode=verify-full", "sslmode=verify-ca"];
-        let url = self.url.expose_secret().trim().to_owned();
+        let url = self.url.expose().to_owned();
         let url = modes.iter().fold(url, |url, mode| url.replace(mode, "sslmode=require"));
         // The parser's own message may quote a part of the password.
         let mut config: Config = url.parse().map_err(|_| {

@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use super::{ReasoningField, Replay};
-use crate::http::{ReadError, Reader};
+use crate::http::{self, Chunks, ReadError};
 
 #[derive(Deserialize)]
 struct Event<'a> {
@@ -45,6 +45,7 @@ struct CallDelta<'a> {
     id: Option<String>,
     #[serde(borrow)]
     function: Option<FunctionDelta<'a>>,
+    extra_content: Option<Value>,
 }
 
 #[derive(Deserialize, Default)]
@@ -68,6 +69,9 @@ struct WireUsage {
     prompt_cache_hit_tokens: Option<u64>,
     prompt_tokens_details: Option<TokenDetails>,
     completion_tokens_details: Option<TokenDetails>,
+    total_tokens: Option<u64>,
+    /// OpenRouter's, in dollars.
+    cost: Option<Value>,
 }
 
 #[derive(Deserialize, Default)]
@@ -86,13 +90,13 @@ impl From<WireUsage> for Usage {
         usage.cache_write_tokens = prompt.cache_write_tokens;
         usage.reasoning_tokens =
             wire.completion_tokens_details.unwrap_or_default().reasoning_tokens;
+        // xAI and Gemini count reasoning in the total alone.
+        let rest =
+            wire.total_tokens.zip(wire.prompt_tokens).map(|(all, it)| all.saturating_sub(it));
+        usage.output_tokens = usage.output_tokens.map(|counted| counted.max(rest.unwrap_or(0)));
+        // It says 0 when the user's own account with the model's maker is charged.
+        usage.cost = wire.cost.and_then(|it| it.as_f64()).filter(|it| *it > 0.0).map(Into::into);
         usage
-    }
-}
-
-impl From<serde_json::Error> for ReadError {
-    fn from(error: serde_json::Error) -> Self {
-        Self::Unreadable(error)
     }
 }
 
@@ -104,14 +108,14 @@ struct Call {
 }
 
 #[derive(Default)]
-pub(super) struct ReplyReader {
+pub(in crate::wire) struct Reader {
     calls: Vec<Call>,
     replay: Replay,
     finish: Option<Finish>,
 }
 
-impl Reader for ReplyReader {
-    fn read(&mut self, data: &str, chunks: &mut impl Extend<Chunk>) -> Result<bool, ReadError> {
+impl http::Reader for Reader {
+    fn read(&mut self, data: &str, chunks: &mut Chunks) -> Result<bool, ReadError> {
         if data == "[DONE]" {
             self.finish.get_or_insert(Finish::Stop);
             return Ok(true);
@@ -138,7 +142,7 @@ impl Reader for ReplyReader {
         self.finish.is_some()
     }
 
-    fn finish(&mut self, chunks: &mut impl Extend<Chunk>) {
+    fn finish(&mut self, chunks: &mut Chunks) {
         if self.finish == Some(Finish::MaxTokens) {
             // Thinking that was cut off before its signature would be refused if it went back.
             self.replay
@@ -161,15 +165,11 @@ fn read_finish(reason: &str) -> Result<Finish, ReadError> {
         // Whether there are calls decides between `stop` and `tool_calls`.
         _ => return Ok(Finish::Stop),
     };
-    Err(ReadError::Stopped(code, format!("the reason `{reason}`")))
+    Err(ReadError::stopped(code, &reason))
 }
 
-impl ReplyReader {
-    fn read_delta(
-        &mut self,
-        delta: Delta<'_>,
-        chunks: &mut impl Extend<Chunk>,
-    ) -> Result<(), ReadError> {
+impl Reader {
+    fn read_delta(&mut self, delta: Delta<'_>, chunks: &mut Chunks) -> Result<(), ReadError> {
         let said = |text: Option<String>| text.filter(|text| !text.is_empty());
         if let Some(text) = said(delta.reasoning_content) {
             chunks.extend([Chunk::Reasoning(text)]);
@@ -229,6 +229,7 @@ impl ReplyReader {
             self.calls.push(Call { index: delta.index, id: String::new(), name: String::new() });
             self.calls.len() - 1
         });
+        self.replay.call_extras.extend(delta.extra_content.map(|extra| (position, extra)));
         // Only what is new goes on: a repeated id or name changes nothing.
         let call = &mut self.calls[position];
         if !call.id.is_empty() {

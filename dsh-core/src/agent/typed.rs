@@ -1,0 +1,133 @@
+use std::fmt;
+
+use cordis::BoxFuture;
+use dsh_session::event::{EndReason, PromptValues};
+use dsh_session::{ErrorCode, Failure};
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+
+use super::{Outcome, Prompt, Run};
+use crate::output::{self, Wanted};
+
+type Check<T> = Box<dyn Fn(&T) -> Result<(), String> + Send + Sync>;
+
+/// A run whose answer is a `T`. Await it for the value. Made by [`Run::typed`].
+///
+/// The agent may use its tools first. An answer that doesn't deserialise, or fails a
+/// [check](Self::check), goes back to the model with the reason, in a turn of its own that has the
+/// prompt's values and calls no tools.
+///
+/// ```
+/// # use dsh_core::{prelude::*, testing::{ScriptedModel, say}};
+/// #[derive(serde::Deserialize, JsonSchema)]
+/// struct Review {
+///     /// From 1 to 5.
+///     stars: u8,
+/// }
+///
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<()> {
+/// # let model = ScriptedModel::new([say(r#"{"stars": 9}"#), say(r#"{"stars": 5}"#)]);
+/// # let harness = Harness::builder().plugin(model).start().await?;
+/// # let agent = harness.agent("scripted/model").create().await?;
+/// let run = agent.run("Rate this: a masterpiece.").typed::<Review>();
+/// let review = run.check(|it| if it.stars > 5 { Err("at most 5 stars".into()) } else { Ok(()) }).await?;
+/// assert_eq!(review.stars, 5);
+/// # Ok(()) }
+/// ```
+#[must_use = "nothing is sent until it is awaited"]
+pub struct Typed<T> {
+    run: Run,
+    repairs: u32,
+    checks: Vec<Check<T>>,
+}
+
+impl Run {
+    /// Asks for the answer as a `T`. See [`Typed`].
+    ///
+    /// On a run that was sent earlier, such as that of [`answer`](super::Agent::answer) or
+    /// [`attach`](super::Agent::attach), it reads the answer in the same way.
+    pub fn typed<T: DeserializeOwned + JsonSchema>(self) -> Typed<T> {
+        let run = if self.is_unsent_prompt() { self.with(Wanted::of::<T>()) } else { self };
+        Typed { run, repairs: output::DEFAULT_REPAIRS, checks: Vec::new() }
+    }
+}
+
+impl<T: DeserializeOwned + JsonSchema> Typed<T> {
+    /// Sets how often the model may mend its answer. The default is 2.
+    pub fn repairs(self, repairs: u32) -> Self {
+        Self { repairs, ..self }
+    }
+
+    /// Adds a rule that the type can't hold. The model is shown the error.
+    pub fn check(
+        mut self,
+        check: impl Fn(&T) -> Result<(), String> + Send + Sync + 'static,
+    ) -> Self {
+        self.checks.push(Box::new(check));
+        self
+    }
+
+    /// The value, and the outcome of its last turn with the steps and usage of all.
+    ///
+    /// # Errors
+    /// [`InvalidOutput`](ErrorCode::InvalidOutput) if no answer was valid, or whatever kept a turn from
+    /// completing: [`Limit`](ErrorCode::Limit), [`Waiting`](ErrorCode::Waiting) and so on.
+    pub async fn with_outcome(self) -> Result<(T, Outcome), Failure> {
+        let Self { run, mut repairs, checks } = self;
+        let agent = run.agent().clone();
+        let mut outcome = run.await?;
+        loop {
+            let value = output::read(&whole_answer(&outcome)?);
+            let problem = match value
+                .and_then(|it| checks.iter().try_for_each(|check| check(&it)).map(|()| it))
+            {
+                Ok(value) => return Ok((value, outcome)),
+                Err(problem) => problem,
+            };
+            repairs = repairs.checked_sub(1).ok_or_else(|| output::invalid(&problem))?;
+            let values = super::sending::values_of(&agent.log().await?, &outcome.prompt);
+            let prompt = Prompt {
+                message: output::repair_request(&problem),
+                values: Ok(PromptValues::clone(&values)),
+            };
+            let mut wanted = Wanted::of::<T>();
+            wanted.repair = true;
+            let earlier = std::mem::replace(&mut outcome, agent.run(prompt.with(wanted)).await?);
+            outcome.steps += earlier.steps;
+            outcome.usage += earlier.usage;
+        }
+    }
+}
+
+fn whole_answer(outcome: &Outcome) -> Result<String, Failure> {
+    let (code, why) = match &outcome.reason {
+        EndReason::Completed => return Ok(outcome.text()),
+        EndReason::Error { failure } => return Err(failure.clone()),
+        EndReason::Limit { limit } => return Err(Failure::limit(limit.clone())),
+        EndReason::MaxTokens => return Err(output::invalid("it was cut off; raise `max_tokens`")),
+        EndReason::Blocked { reason } => {
+            (ErrorCode::Denied, format!("the prompt was refused: {reason}"))
+        }
+        EndReason::Waiting => {
+            let way_out = "answer its asks or `proceed`, and call `typed` on that run";
+            (ErrorCode::Waiting, format!("the turn is parked; {way_out}"))
+        }
+        _ => (ErrorCode::Cancelled, "the turn was cancelled".to_owned()),
+    };
+    Err(Failure::new(code, why))
+}
+
+impl<T: DeserializeOwned + JsonSchema + Send + 'static> IntoFuture for Typed<T> {
+    type Output = Result<T, Failure>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async { Ok(self.with_outcome().await?.0) })
+    }
+}
+
+impl<T> fmt::Debug for Typed<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Typed").field("run", &self.run).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,241 @@
+//! Caps on steps, tokens, time and money.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use dsh_core::agent::Agents;
+use dsh_core::budget::{Budget, Ledger, Spend};
+use dsh_core::model::{ModelInfo, Price};
+use dsh_core::prelude::*;
+use dsh_core::session::{ErrorCode, Usage, Usd};
+use dsh_core::testing::{ScriptedModel, call, check_crashes, check_ledger, say};
+use tokio::time::{Instant, sleep};
+
+use crate::support::*;
+
+/// Each reply has 100 tokens, and costs a cent.
+fn priced(model: ScriptedModel) -> ScriptedModel {
+    model.info(ModelInfo::new().price(Price::new(100.0, 100.0)))
+}
+
+fn endless() -> ScriptedModel {
+    priced(ScriptedModel::from_fn(|_| call("noop", "{}").usage(60, 40)))
+}
+
+fn chatty() -> ScriptedModel {
+    priced(ScriptedModel::from_fn(|_| say("Yes.").usage(60, 40)))
+}
+
+fn limit(name: &str) -> EndReason {
+    EndReason::Limit { limit: name.into() }
+}
+
+#[tokio::test]
+async fn each_cap_ends_its_turn_and_the_next_starts_afresh() -> Result<()> {
+    let turn = Budget::per_turn;
+    for (budget, name) in
+        [(turn().steps(3), "steps"), (turn().tokens(250), "tokens"), (turn().usd(0.03), "cost")]
+    {
+        let model = endless();
+        let agent = start(&model).await?.agent(MODEL).tool(noop).plugin(budget).create().await?;
+        for _ in 0..2 {
+            let outcome = agent.run("Go.").await?;
+            assert_eq!((outcome.reason, outcome.steps), (limit(&format!("{name} per turn")), 3));
+            assert_eq!(outcome.usage.cost, Some(Usd::from(0.03)));
+        }
+        assert_eq!(model.requests().len(), 6);
+        assert_whole(&agent.log().await?);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_session_stays_spent_after_a_restart_and_hands_the_prompt_back() -> Result<()> {
+    let (disk, model) = (Disk::default(), chatty());
+    for (prompt, refused) in [("One", false), ("Two", false), ("Three", true)] {
+        let harness = disk.start(&model).await?;
+        let agent =
+            harness.agent(MODEL).plugin(Budget::per_session().tokens(200)).open("s").await?;
+        let outcome = agent.run(prompt).await?;
+        assert_eq!(outcome.refused.map(|it| it.text()), refused.then(|| prompt.to_owned()));
+        assert_eq!(outcome.reason == limit("tokens per session"), refused);
+        assert_eq!(waiting(&agent).await?, [""; 0]);
+        harness.shutdown().await?;
+    }
+    assert_eq!(model.requests().len(), 2);
+    Ok(())
+}
+
+#[tokio::test]
+async fn owners_share_a_budget_that_no_inner_one_loosens() -> Result<()> {
+    let harness =
+        Harness::builder().plugin(chatty()).plugin(Budget::per_owner().usd(0.02)).start().await?;
+    let mut reasons = Vec::new();
+    for owner in ["ann", "ann", "bob", "ann"] {
+        let agent = harness.agent(MODEL).owner(owner).plugin(Budget::per_owner().usd(100.0));
+        reasons.push(agent.create().await?.run("Hi").await?.is_completed());
+    }
+    assert_eq!(reasons, [true, true, true, false]);
+    let ledger = harness.context().get::<dyn Ledger>().ok_or("no ledger")?;
+    let spent = ledger.add("owner:ann", Spend::default()).await?;
+    assert_eq!((spent.steps, spent.tokens, spent.cost), (2, 200, Usd::from(0.02)));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_shared_budget_without_a_working_ledger_allows_nothing() -> Result<()> {
+    struct Down;
+    #[cordis::service]
+    impl Ledger for Down {
+        async fn add(&self, _: &str, _: Spend) -> Result<Spend> {
+            Err("the database is down".into())
+        }
+    }
+    let model = chatty();
+    let builder = || {
+        Harness::builder()
+            .without("ledger")
+            .plugin(model.clone())
+            .plugin(Budget::per_owner().steps(9))
+    };
+    for (builder, why) in
+        [(builder(), "no `Ledger`"), (builder().provide::<dyn Ledger>(Arc::new(Down)), "is down")]
+    {
+        assert_fails(builder.start().await?.agent(MODEL).create().await?.run("Hi").await, why);
+    }
+    assert_eq!(model.requests().len(), 0);
+    check_ledger(&*start(&model).await?.context().get::<dyn Ledger>().ok_or("no ledger")?).await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_money_cap_refuses_a_model_of_unknown_price() -> Result<()> {
+    let model = echo();
+    let agent =
+        start(&model).await?.agent(MODEL).plugin(Budget::per_session().usd(5.0)).create().await?;
+    assert_eq!(agent.run("Hi").await.unwrap_err().code, ErrorCode::UnknownPrice);
+    assert_eq!(
+        agent.local().ok_or("remote")?.side("title").message("Name it.").await.unwrap_err().code,
+        ErrorCode::UnknownPrice
+    );
+    assert_eq!(model.requests().len(), 0);
+    assert_fails(Harness::builder().plugin(Budget::per_turn()).start().await, "caps nothing");
+    Ok(())
+}
+
+#[test]
+fn a_price_has_rates_for_the_cache_and_for_long_prompts() {
+    let price = Price::new(3.0, 15.0)
+        .cache_read(0.3)
+        .cache_write(3.75)
+        .above(1_000_000, Price::new(6.0, 30.0));
+    let mut usage = Usage::new(1_000_000, 100_000);
+    (usage.cache_read_tokens, usage.cache_write_tokens) = (Some(700_000), Some(200_000));
+    assert_eq!(price.of(&usage), Some(Usd::from(0.3 + 0.21 + 0.75 + 1.5)));
+    assert_eq!(price.of(&Usage::new(2_000_000, 0)), Some(Usd::from(12.0)));
+    assert_eq!(price.of(&Usage::default()), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn side_requests_failed_attempts_and_uncounted_replies_are_not_free() -> Result<()> {
+    async fn aside(turn: &mut Turn) -> Result<()> {
+        loop {
+            turn.side("again").message("Well?").await?;
+        }
+    }
+    let (budget, spent) = (Budget::per_session().usd(0.025), limit("cost per session"));
+    let model = chatty();
+    let agent =
+        start(&model).await?.agent(MODEL).plugin(budget.clone()).run_loop(aside).create().await?;
+    assert_eq!((agent.run("Go.").await?.reason, model.requests().len()), (spent.clone(), 3));
+
+    let counted = say("x").usage(60, 40).fail(ErrorCode::Server, "down");
+    for reply in [counted, say("word ".repeat(60)).call("noop", "{}")] {
+        let model = priced(ScriptedModel::from_fn(move |_| reply.clone()));
+        let agent = start(&model).await?.agent(MODEL).plugin(budget.clone()).create().await?;
+        assert_eq!(agent.run("Go.").await?.reason, spent);
+        assert!((2..=3).contains(&model.requests().len()));
+    }
+
+    let model = priced(ScriptedModel::from_fn(|_| say("word ".repeat(300)).hang()));
+    let agent = start(&model).await?.agent(MODEL).plugin(budget).create().await?;
+    under_way(&agent, "Go.").await?.cancel();
+    assert_eq!(agent.run("Again.").await?.reason, spent);
+    Ok(())
+}
+
+/// Takes a minute.
+#[tool(read_only)]
+async fn pay_slowly() {
+    sleep(Duration::from_secs(60)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn time_cancels_what_is_under_way_and_does_not_run_while_parked() -> Result<()> {
+    let model = ScriptedModel::from_fn(|_| call("pay_slowly", "{}"));
+    let budget = Budget::per_turn().time(Duration::from_secs(100));
+    let agent =
+        start(&model).await?.agent(MODEL).tool(pay_slowly).plugin(budget).plugin(ask_before_paying);
+    let (agent, mut running) = (agent.create().await?, Duration::ZERO);
+    let mut outcome = agent.run("Go.").await?;
+    while let Some(ask) = outcome.asks.pop() {
+        sleep(Duration::from_secs(86_400)).await;
+        let started = Instant::now();
+        outcome = agent.answer(ask.id, Answer::approve("ann")).await?;
+        running += started.elapsed();
+    }
+    assert_eq!((outcome.reason, running.as_secs()), (limit("time per turn"), 100));
+    assert_whole(&agent.log().await?);
+    Ok(())
+}
+
+/// Has a child do it.
+#[tool]
+async fn delegate(parent: LocalAgent, agents: Inject<Agents>) -> Result<String> {
+    let child = agents.agent("endless/model").tool(noop).child_of(&parent).create().await?;
+    let outcome = child.run("Work.").await?;
+    Ok(format!("{} {:?}", outcome.steps, outcome.reason))
+}
+
+#[tokio::test]
+async fn children_count_against_their_parent_once() -> Result<()> {
+    for (budget, name) in
+        [(Budget::per_turn(), "tokens per turn"), (Budget::per_owner(), "tokens per owner")]
+    {
+        let parent = ScriptedModel::from_fn(|_| call("delegate", "{}").usage(60, 40));
+        let harness = Harness::builder().plugin(parent).plugin(endless().provider("endless"));
+        let agent = harness.start().await?.agent(MODEL).tool(delegate).plugin(budget.tokens(500));
+        let agent = agent.create().await?;
+        let outcome = agent.run("Go.").await?;
+        assert_eq!((outcome.steps, outcome.reason), (1, limit(name)));
+        assert_eq!(transcript(&agent).await?[2], format!("-> 4 {:?}", limit(name)));
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_child_cannot_shed_its_parents_budget() -> Result<()> {
+    let harness = start(&chatty()).await?;
+    let parent = || harness.agent(MODEL).plugin(Budget::per_session().steps(2)).open("parent");
+    let first = parent().await?;
+    let child = harness.agent(MODEL).child_of(&first).open("child").await?;
+    let grandchild = harness.agent(MODEL).child_of(&child).create().await?;
+    assert!(grandchild.run("One").await?.is_completed());
+    first.dispose().await?;
+    assert_fails(child.run("Two").await, "open that one first");
+    child.cancel().await?;
+
+    let again = parent().await?;
+    assert!(child.run("Three").await?.is_completed());
+    assert_eq!(again.run("Four").await?.reason, limit("steps per session"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_budget_holds_through_a_crash_anywhere() {
+    let budget = || Budget::per_turn().steps(2).time(Duration::from_secs(600));
+    check_crashes(["Go."], async |harness| {
+        Ok(harness.plugin(endless()).start().await?.agent(MODEL).tool(noop).plugin(budget()))
+    })
+    .await;
+}
