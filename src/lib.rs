@@ -20,6 +20,9 @@ mod loops {}
 #[doc = include_str!("../docs/models.md")]
 mod models {}
 
+#[doc = include_str!("../docs/budgets.md")]
+mod budgets {}
+
 #[doc = include_str!("../docs/sessions.md")]
 mod sessions {}
 

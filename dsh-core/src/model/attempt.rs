@@ -1,13 +1,15 @@
 //! Sending a logged request, and logging what comes of it.
 
 use std::collections::HashSet;
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 
 use cordis::CancelToken;
-use dsh_session::event::{Finish, Reply, RequestFailed};
+use dsh_session::event::{DeltaKind, Finish, Reply, RequestFailed};
 use dsh_session::{
-    Block, CallId, ErrorCode, Failure, LogEvent, Message, ModelName, Projection, Record, Request,
-    RequestId, Session, Usage,
+    Block, CallId, ErrorCode, Failure, LogError, LogEvent, Message, ModelName, Projection, Record,
+    Request, RequestId, Session, Usage,
 };
 use futures_util::StreamExt;
 use tracing::{Instrument, Span};
@@ -19,6 +21,7 @@ use crate::turn::{cancelled, plugin_failure};
 use crate::{LocalAgent, trace};
 
 const MAX_ATTEMPTS: usize = 100;
+const BATCH: usize = 256;
 
 /// One request in flight. However it ends, dropped too, the log says so and its budgets are charged.
 pub(crate) struct Attempt<'a> {
@@ -97,18 +100,52 @@ impl<'a> Attempt<'a> {
         let stream =
             self.agent.context().waterfall(event, move |event| send(agent, id, event.request));
         let mut chunks = stream.await.map_err(plugin_failure)?;
-        let session = self.agent.session();
-        while let Some(chunk) = chunks.next().await {
-            if self.turn.is_cancelled() {
-                return Err(cancelled());
+        let mut deltas = Vec::new();
+        poll_fn(|cx| {
+            loop {
+                let ended = self.gather(&mut chunks, &mut deltas, cx);
+                self.show(&mut deltas)?;
+                if ready!(ended)? {
+                    return Poll::Ready(Ok::<_, Failure>(()));
+                }
             }
-            if let (Some((kind, delta)), RequestId::Step(_)) = (self.assembler.push(chunk?)?, id) {
-                session.transact(|log| log.stream(id, kind, &delta))?;
-            }
-        }
+        })
+        .await?;
         drop(chunks);
         let (content, finish) = self.assembler.finish()?;
         self.succeed(content, finish)
+    }
+
+    /// Takes in the chunks that are ready, up to a batch. Returns whether the stream has ended.
+    fn gather(
+        &mut self,
+        chunks: &mut ChunkStream,
+        deltas: &mut Vec<(DeltaKind, String)>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<bool, Failure>> {
+        while deltas.len() < BATCH {
+            let Some(chunk) = ready!(chunks.poll_next_unpin(cx)) else {
+                return Poll::Ready(Ok(true));
+            };
+            if self.turn.is_cancelled() {
+                return Poll::Ready(Err(cancelled()));
+            }
+            if let Some(delta) = self.assembler.push(chunk?)? {
+                deltas.push(delta);
+            }
+        }
+        Poll::Ready(Ok(false))
+    }
+
+    /// Deltas that arrive together take the session's lock, and wake its followers, once.
+    fn show(&self, deltas: &mut Vec<(DeltaKind, String)>) -> Result<(), LogError> {
+        let (id, mut deltas) = (self.request.id(), deltas.drain(..));
+        if deltas.len() == 0 || matches!(id, RequestId::Side(_)) {
+            return Ok(());
+        }
+        self.agent
+            .session()
+            .transact(|log| deltas.try_for_each(|(kind, text)| log.stream(id, kind, &text)))
     }
 
     fn usage(&self) -> Usage {

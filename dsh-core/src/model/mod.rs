@@ -126,7 +126,7 @@ impl ModelInfo {
 
 /// Speaks to one provider.
 pub trait ModelAdapter: Send + Sync + 'static {
-    /// Makes one attempt. Dropping the stream cancels it.
+    /// Makes one attempt. The stream must not block, and dropping it cancels the attempt.
     ///
     /// [`History::fold`](dsh_session::History::fold) encodes each message only once.
     fn stream(&self, request: Request) -> ChunkStream;

@@ -13,12 +13,21 @@ use serde::Serialize;
 const PIECE_BYTES: usize = 64 * 1024;
 
 /// The items of a JSON array, each after a comma. A clone copies only the last, unsealed piece.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(crate) struct Pieces {
     sealed: Vec<Bytes>,
     open: Vec<u8>,
     /// The start of the last item, if that has an array of parts which is still open.
     group: Option<&'static str>,
+}
+
+impl Clone for Pieces {
+    fn clone(&self) -> Self {
+        // A clone becomes a body, and must not be copied again for its last brackets.
+        let mut open = Vec::with_capacity(self.open.len() + "]}]}".len());
+        open.extend_from_slice(&self.open);
+        Self { sealed: self.sealed.clone(), open, group: self.group }
+    }
 }
 
 impl Pieces {

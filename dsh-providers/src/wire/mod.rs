@@ -7,6 +7,9 @@ mod encode;
 mod gemini;
 mod responses;
 mod schema;
+mod shapes;
+#[cfg(test)]
+mod tests;
 
 use dsh_core::model::ChunkStream;
 use dsh_core::session::{Failure, Request};

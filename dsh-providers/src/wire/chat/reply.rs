@@ -9,34 +9,34 @@ use serde_json::{Map, Value};
 
 use super::{ReasoningField, Replay};
 use crate::http::{self, Chunks, ReadError};
+use crate::wire::shapes::{TextOr, first};
 
 #[derive(Deserialize)]
 struct Event<'a> {
-    #[serde(borrow)]
-    choices: Option<Vec<Choice<'a>>>,
+    #[serde(rename = "choices", default, borrow, deserialize_with = "first")]
+    choice: Option<Choice<'a>>,
     usage: Option<Box<WireUsage>>,
-    error: Option<Value>,
+    error: Option<Box<Value>>,
 }
 
 #[derive(Deserialize)]
 struct Choice<'a> {
     #[serde(borrow)]
     delta: Option<Delta<'a>>,
-    finish_reason: Option<String>,
-    error: Option<Value>,
+    finish_reason: Option<Box<str>>,
+    error: Option<Box<Value>>,
 }
 
+/// It is moved several times for each event, so its fields are as small as they can be.
 #[derive(Deserialize)]
 struct Delta<'a> {
-    /// A string, or an array of parts.
+    content: Option<TextOr<Part>>,
+    refusal: Option<Box<str>>,
+    reasoning_content: Option<Box<str>>,
+    reasoning: Option<Box<str>>,
+    reasoning_details: Option<Box<[Map<String, Value>]>>,
     #[serde(borrow)]
-    content: Option<&'a RawValue>,
-    refusal: Option<String>,
-    reasoning_content: Option<String>,
-    reasoning: Option<String>,
-    reasoning_details: Option<Vec<Map<String, Value>>>,
-    #[serde(borrow)]
-    tool_calls: Option<Vec<CallDelta<'a>>>,
+    tool_calls: Option<Box<[CallDelta<'a>]>>,
 }
 
 #[derive(Deserialize)]
@@ -120,11 +120,13 @@ impl http::Reader for Reader {
             self.finish.get_or_insert(Finish::Stop);
             return Ok(true);
         }
-        let Event { choices, usage, error } = serde_json::from_str(data)?;
-        error.map_or(Ok(()), |error| Err(ReadError::Reported(error)))?;
-        chunks.extend(usage.map(|usage| Chunk::Usage((*usage).into())));
-        if let Some(Choice { delta, finish_reason, error }) = choices.into_iter().flatten().next() {
-            error.map_or(Ok(()), |error| Err(ReadError::Reported(error)))?;
+        let Event { choice, usage, error } = serde_json::from_str(data)?;
+        error.map_or(Ok(()), |error| Err(ReadError::Reported(*error)))?;
+        if let Some(usage) = usage {
+            chunks.push_back(Chunk::Usage((*usage).into()));
+        }
+        if let Some(Choice { delta, finish_reason, error }) = choice {
+            error.map_or(Ok(()), |error| Err(ReadError::Reported(*error)))?;
             if let Some(delta) = delta {
                 self.read_delta(delta, chunks)?;
             }
@@ -170,17 +172,19 @@ fn read_finish(reason: &str) -> Result<Finish, ReadError> {
 
 impl Reader {
     fn read_delta(&mut self, delta: Delta<'_>, chunks: &mut Chunks) -> Result<(), ReadError> {
-        let said = |text: Option<String>| text.filter(|text| !text.is_empty());
+        let said = |text: Option<Box<str>>| text.filter(|text| !text.is_empty()).map(String::from);
         if let Some(text) = said(delta.reasoning_content) {
-            chunks.extend([Chunk::Reasoning(text)]);
+            chunks.push_back(Chunk::Reasoning(text));
         } else if let Some(text) = said(delta.reasoning) {
             self.replay.field = ReasoningField::Reasoning;
-            chunks.extend([Chunk::Reasoning(text)]);
+            chunks.push_back(Chunk::Reasoning(text));
         }
-        delta.reasoning_details.into_iter().flatten().for_each(|detail| self.merge_detail(detail));
-        match delta.content.map(RawValue::get) {
-            Some(parts) if parts.starts_with('[') => {
-                for Part { text, thinking } in serde_json::from_str::<Vec<Part>>(parts)? {
+        for detail in delta.reasoning_details.unwrap_or_default() {
+            self.merge_detail(detail);
+        }
+        match delta.content {
+            Some(TextOr::Parts(parts)) => {
+                for Part { text, thinking } in parts {
                     for thought in thinking.into_iter().flatten() {
                         self.replay.field = ReasoningField::None;
                         chunks.extend(thought.text.map(Chunk::Reasoning));
@@ -188,12 +192,14 @@ impl Reader {
                     chunks.extend(text.map(Chunk::Text));
                 }
             }
-            Some(text) => chunks.extend([Chunk::Text(serde_json::from_str(text)?)]),
+            Some(TextOr::Text(text)) => chunks.push_back(Chunk::Text(text)),
             None => {}
         }
-        chunks.extend(delta.refusal.map(Chunk::Text));
-        for call in delta.tool_calls.into_iter().flatten() {
-            chunks.extend([self.read_call(call)?]);
+        if let Some(text) = said(delta.refusal) {
+            chunks.push_back(Chunk::Text(text));
+        }
+        for call in delta.tool_calls.unwrap_or_default() {
+            chunks.push_back(self.read_call(call)?);
         }
         Ok(())
     }

@@ -7,11 +7,13 @@ use serde_json::{Value, json};
 
 use super::Signed;
 use crate::http::{self, Chunks, ReadError};
+use crate::wire::shapes::first;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Event {
-    candidates: Option<Vec<Candidate>>,
+    #[serde(rename = "candidates", default, deserialize_with = "first")]
+    candidate: Option<Candidate>,
     prompt_feedback: Option<Value>,
     usage_metadata: Option<Counts>,
     error: Option<Value>,
@@ -73,15 +75,14 @@ impl http::Reader for Reader {
         if data == "[DONE]" {
             return Ok(self.is_complete());
         }
-        let Event { candidates, prompt_feedback, usage_metadata, error } =
+        let Event { candidate, prompt_feedback, usage_metadata, error } =
             serde_json::from_str(data)?;
         error.map_or(Ok(()), |error| Err(ReadError::Reported(error)))?;
         chunks.extend(usage_metadata.map(|counts| self.count(counts)));
         if let Some(reason) = prompt_feedback.as_ref().and_then(|it| it["blockReason"].as_str()) {
             return Err(ReadError::stopped(ErrorCode::ContentFilter, reason));
         }
-        if let Some(Candidate { content, finish_reason }) = candidates.into_iter().flatten().next()
-        {
+        if let Some(Candidate { content, finish_reason }) = candidate {
             content
                 .and_then(|it| it.parts)
                 .into_iter()
