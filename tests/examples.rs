@@ -99,7 +99,7 @@ fn quickstart_explains_bad_usage() {
         (&["--tools", "write"][..], "there is no tool `write`"),
         (&["--session", "../up"], "\"../up\" is not a session id"),
         (&["--model", "gpt"], "\"gpt\" is not a model name"),
-        (&["--model", "opnai/gpt"], "use one of: deepseek, openai, scripted"),
+        (&["--model", "opnai/gpt"], "use one of: anthropic, azure"),
         (&["--model"], "--model needs a value"),
     ] {
         let ran = folder.run("quickstart", arguments, &[]);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dsh_session::{ErrorCode, Failure, Message, Settings, ToolChoice};
+use dsh_session::{ErrorCode, Failure, LogEvent, Message, Projection, Record, Settings, Source};
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -17,8 +17,6 @@ pub(crate) const DEFAULT_REPAIRS: u32 = 2;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Wanted {
     schema: Arc<Value>,
-    /// The turn only mends an answer, and so must not repeat the work of its tools.
-    pub(crate) repair: bool,
 }
 
 impl PromptValue for Wanted {
@@ -49,14 +47,11 @@ impl Wanted {
             wrapped.as_object_mut().map(|fields| fields.remove("description"));
             wrapped
         });
-        Self { schema: Arc::new(schema), repair: false }
+        Self { schema: Arc::new(schema) }
     }
 
     pub(crate) fn apply(&self, settings: &mut Settings) {
         settings.output_schema = Some(self.schema.clone());
-        if self.repair {
-            settings.tool_choice = Some(ToolChoice::None);
-        }
     }
 
     /// Not every model can be held to a schema, so each is told.
@@ -66,11 +61,43 @@ impl Wanted {
     }
 }
 
+/// How the caller of a run judges its answer. It is code, and so works only in that caller's process.
+pub(crate) struct Judge {
+    pub(crate) repairs: u32,
+    pub(crate) problem_of: Box<ProblemOf>,
+}
+
+type ProblemOf = dyn Fn(&str) -> Option<String> + Send + Sync;
+
+const REPAIR: &str = "output/repair";
+
 pub(crate) fn repair_request(problem: &str) -> Message {
     Message::context(
-        "output",
+        REPAIR,
         format!("That answer can't be used: {problem}\nGive the corrected JSON."),
     )
+}
+
+pub(crate) fn is_repair(message: &Message) -> bool {
+    matches!(&message.source, Source::Plugin { plugin } if plugin == REPAIR)
+}
+
+/// The latest turn's last reply, and how many repairs it has asked for.
+#[derive(Default)]
+pub(crate) struct Answers {
+    pub(crate) last: Option<Arc<Message>>,
+    pub(crate) repairs: u32,
+}
+
+impl Projection for Answers {
+    fn apply(&mut self, record: &Record) {
+        match &record.event {
+            LogEvent::TurnStart(_) => *self = Self::default(),
+            LogEvent::AssistantMessage(reply) => self.last = Some(reply.message.clone()),
+            LogEvent::UserMessage(message) => self.repairs += u32::from(is_repair(message)),
+            _ => {}
+        }
+    }
 }
 
 pub(crate) fn invalid(problem: &str) -> Failure {
@@ -79,25 +106,34 @@ pub(crate) fn invalid(problem: &str) -> Failure {
 
 /// The value in an answer, or what the model is to mend.
 pub(crate) fn read<T: DeserializeOwned + JsonSchema>(answer: &str) -> Result<T, String> {
-    fn typed<T: DeserializeOwned>(json: &Value) -> Result<T, String> {
-        serde_path_to_error::deserialize(json).map_err(|error| error.to_string())
+    /// A field that the type lacks may be the model's way of saying that it has no answer.
+    fn strictly<T: DeserializeOwned>(json: &str) -> Result<T, String> {
+        let (mut json, mut unknown) = (serde_json::Deserializer::from_str(json), None);
+        let mut note = |path: serde_ignored::Path<'_>| unknown = Some(path.to_string());
+        let value = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(
+            &mut json, &mut note,
+        ));
+        let value = value.map_err(|error| error.to_string())?;
+        unknown.map_or(Ok(value), |path| Err(format!("the schema has no `{path}`")))
     }
-    let json = find_json(answer)?;
-    if !is_object(&schema_of::<T>()) && json.get("value").is_some() {
-        return typed(&json).map(|Wrapped { value }| value);
+    let (text, json) = find_json(answer)?;
+    let wrapped = json.as_object().is_some_and(|it| it.len() == 1 && it.contains_key("value"));
+    if wrapped && !is_object(&schema_of::<T>()) {
+        return strictly(text).map(|Wrapped { value }| value);
     }
-    typed(&json)
+    strictly(text)
 }
 
-/// Models put JSON in a code fence, or a sentence around it. Anything more is ambiguous, and is refused.
-fn find_json(answer: &str) -> Result<Value, String> {
-    let inner = || answer.get(answer.find(['{', '['])?..=answer.rfind(['}', ']'])?);
+/// Models put JSON in a code fence, or a sentence around an object. Anything more is ambiguous, and so are
+/// square brackets in prose.
+fn find_json(answer: &str) -> Result<(&str, Value), String> {
+    let inner = || answer.get(answer.find('{')?..=answer.rfind('}')?).filter(|it| it.contains('"'));
     let fenced = || match answer.split("```").collect::<Vec<_>>()[..] {
         [_, code, _] => Some(code.split_once('\n')?.1),
         _ => None,
     };
-    let whole = serde_json::from_str(answer);
-    let found = whole.or_else(|error| fenced().map_or(Err(error), serde_json::from_str));
-    let found = found.or_else(|error| inner().map_or(Err(error), serde_json::from_str));
+    let parse = |text| serde_json::from_str(text).map(|json| (text, json));
+    let found = parse(answer).or_else(|error| fenced().map_or(Err(error), parse));
+    let found = found.or_else(|error| inner().map_or(Err(error), parse));
     found.map_err(|error| format!("it is not one JSON value ({error})"))
 }

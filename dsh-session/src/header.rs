@@ -23,9 +23,10 @@ pub struct SessionHeader {
     /// The session whose agent started this one's. Both have the same owner.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parent: Option<SessionId>,
-    /// Whether what it spends counts against that agent's budgets.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub charges_parent: bool,
+    /// Set if what it spends counts against that agent's budgets: its name there, which no other session
+    /// with its id has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub charged_as: Option<String>,
     /// How many parents lie above it.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub depth: usize,
@@ -71,7 +72,7 @@ impl SessionHeader {
             owner: None,
             forked_from: None,
             parent: None,
-            charges_parent: false,
+            charged_as: None,
             depth: 0,
             cwd: None,
             preset: None,

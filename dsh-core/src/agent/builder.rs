@@ -231,7 +231,9 @@ impl AgentBuilder {
         if let Some(parent) = &self.parent {
             header.parent = Some(parent.id().clone());
             header.depth = parent.header().depth.saturating_add(1);
-            header.charges_parent = is_bound(&parent.to_local());
+            let name =
+                || format!("{}#{:016x}", header.id, self.agents.context().runtime().random());
+            header.charged_as = is_bound(&parent.to_local()).then(name);
         }
         if let Some((source, _)) = &self.fork {
             let (sessions, source) = (&self.agents.services().sessions, source.parse()?);
@@ -291,8 +293,9 @@ impl AgentBuilder {
             }
         };
         let (scope, plugins) = (new.scope.clone(), std::mem::take(&mut new.plugins));
-        let SessionHeader { parent: paying, charges_parent, .. } = session.header();
-        let paying = self.parent.filter(|it| *charges_parent && paying.as_ref() == Some(it.id()));
+        let SessionHeader { parent: paying, charged_as, .. } = session.header();
+        let paying =
+            self.parent.filter(|it| charged_as.is_some() && paying.as_ref() == Some(it.id()));
         let services = self.agents.services().clone();
         let live = Live::new(session, scope, services, plugins, settings, limits, paying);
         let publish = reservation.publisher();

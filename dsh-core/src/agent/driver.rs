@@ -14,6 +14,7 @@ use dsh_session::event::{
 use dsh_session::store::StoreError;
 use dsh_session::{ErrorCode, Failure, LogError, LogEvent, MessageId, Queued, Transaction};
 use futures_util::FutureExt;
+use futures_util::future::{Either, select};
 use tracing::{Instrument, Span};
 
 use super::commands::stop_turn;
@@ -303,25 +304,21 @@ async fn within_budget(
     // Whatever fails here fails the turn's next step too, where its loop can be told.
     let Ok(Some(account)) = Account::of(agent) else { return running.await };
     Box::pin(async {
-        let time = state.token.until_cancelled(account.start_turn()).await;
-        let ran = match time.and_then(Result::ok).flatten().filter(|(left, _)| !left.is_zero()) {
-            None => running.await,
-            Some((left, limit)) => {
-                match agent.context().runtime().timeout(left, &mut running).await {
-                    Some(ran) => ran,
-                    None => {
-                        agent
-                            .session()
-                            .transact(|log| stop_turn(log, EndReason::Limit { limit }))
-                            .ok();
-                        state.token.cancel();
-                        running.await
-                    }
+        account.start_clock();
+        let ran = match select(pin!(account.time_up()), &mut running).await {
+            Either::Right((ran, _)) => ran,
+            Either::Left((limit, running)) => {
+                if agent.session().transact(|log| stop_turn(log, EndReason::Limit { limit })).unwrap_or(false) {
+                    state.token.cancel();
                 }
+                running.await
             }
         };
-        agent.context().runtime().timeout(agent.limits().grace, account.pass_on()).await;
         account.stop_clock();
+        let settled = agent.context().runtime().timeout(agent.limits().grace, account.settle()).await;
+        if let Some(Err(failure)) = settled {
+            tracing::warn!(target: "dsh", session = %agent.id(), "spending is still owed: {failure}");
+        }
         ran
     })
     .await

@@ -15,9 +15,9 @@ use super::handle::Handle;
 use super::registry::Reservation;
 use super::{Agent, AgentDisposed, Limits, Status};
 use crate::PromptValue;
-use crate::budget::account::Purse;
+use crate::budget::purse::Purse;
 use crate::model::Models;
-use crate::output::Wanted;
+use crate::output::{Judge, Wanted};
 use crate::system_prompt::SystemPrompt;
 use crate::tool::Tools;
 use crate::turn::{Halt, Loops, TurnState, remove_claimed};
@@ -66,6 +66,8 @@ pub(super) struct Control {
     pub(super) held_back: bool,
     /// The span in which each run was made, for as long as that run exists.
     pub(super) callers: Vec<(MessageId, Weak<Span>)>,
+    /// Likewise for each typed run.
+    pub(super) judges: Vec<(MessageId, Weak<Judge>)>,
 }
 
 /// The input that may enter the next step of a turn with `values`. Input that came with other values
@@ -124,6 +126,7 @@ impl Live {
                 maintainers: 0,
                 held_back: false,
                 callers: Vec::new(),
+                judges: Vec::new(),
             }),
             driver_ended: Event::new(),
             closing: CancelToken::new(),

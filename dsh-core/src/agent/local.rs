@@ -1,13 +1,15 @@
 use std::ops::Deref;
+use std::sync::Arc;
 
 use cordis::{Context, KernelError};
 use dsh_session::event::PromptValues;
-use dsh_session::{ErrorCode, Failure, Message, RequestHeader, Session, Settings};
+use dsh_session::{ErrorCode, Failure, Message, MessageId, RequestHeader, Session, Settings};
 
 use super::driver::claim;
 use super::live::{Live, Services, check_ready, next_step_input};
 use super::{Agent, Agents, Limits};
-use crate::budget::account::Purse;
+use crate::budget::purse::Purse;
+use crate::output::Judge;
 use crate::turn::{Halt, Side, cancelled};
 
 /// An [`Agent`] in this process, as its tools, listeners and loop get it.
@@ -76,6 +78,11 @@ impl LocalAgent {
         paused.or_else(|| self.services().draining.is_cancelled().then_some(Halt::Leave))
     }
 
+    pub(crate) fn judge_of(&self, prompt: &MessageId) -> Option<Arc<Judge>> {
+        let control = self.live().control.lock();
+        control.judges.iter().find_map(|(id, judge)| (id == prompt).then(|| judge.upgrade())?)
+    }
+
     pub(crate) fn purse(&self) -> &Purse {
         &self.live().purse
     }
@@ -83,7 +90,7 @@ impl LocalAgent {
     /// The parent whose budgets it counts against, if it does.
     pub(crate) fn paying_parent(&self) -> Result<Option<Self>, Failure> {
         let header = self.header();
-        let Some(id) = header.parent.as_ref().filter(|_| header.charges_parent) else {
+        let Some(id) = header.parent.as_ref().filter(|_| header.charged_as.is_some()) else {
             return Ok(None);
         };
         let kept = self.live().parent.clone().filter(|it| !it.0.live.closing.is_cancelled());

@@ -16,6 +16,7 @@ use super::live::disposed;
 use super::outcome::Tracker;
 use super::sending::{Command, Following, current_turn};
 use super::{Agent, Cancel, Outcome, Prompt, PromptValue, RunEvent};
+use crate::output::Judge;
 
 /// One prompt's own handle: await it for the [`Outcome`], stream it for [`RunEvent`]s, or cancel it.
 ///
@@ -80,8 +81,11 @@ impl Run {
         Self { agent, tracker, stage, id_known: false.into(), _caller: caller }
     }
 
-    pub(super) fn agent(&self) -> &Agent {
-        &self.agent
+    /// Has `judge` decide on repairs of this run's answer, for as long as it exists.
+    pub(super) fn appoint(&self, judge: &Arc<Judge>) {
+        let judges = &mut self.agent.0.live.control.lock().judges;
+        judges.retain(|(_, judge)| judge.strong_count() > 0);
+        judges.push((self.tracker.prompt().clone(), Arc::downgrade(judge)));
     }
 
     pub(super) fn is_unsent_prompt(&self) -> bool {

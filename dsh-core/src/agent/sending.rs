@@ -1,8 +1,6 @@
 //! How a run begins: its command, and where in the log it then follows from.
 
-use std::sync::Arc;
-
-use dsh_session::event::{Answered, CancelCause, PromptValues, Queue};
+use dsh_session::event::{Answered, CancelCause, Queue};
 use dsh_session::{ErrorCode, Failure, Follower, Hold, Log, LogEvent, MessageId};
 
 use super::outcome::Tracker;
@@ -96,13 +94,6 @@ fn added_at(log: &Log, id: &MessageId) -> Option<u64> {
         LogEvent::InboxAdded(added) if added.message.id == *id => Some(record.seq),
         _ => None,
     })
-}
-
-pub(super) fn values_of(log: &Log, id: &MessageId) -> Arc<PromptValues> {
-    match added_at(log, id).and_then(|seq| log.get(seq)).map(|record| &record.event) {
-        Some(LogEvent::InboxAdded(added)) => added.values.clone(),
-        _ => Arc::default(),
-    }
 }
 
 /// Where to follow the turn that is open, or else next, or else last.

@@ -1,21 +1,22 @@
 use std::fmt;
+use std::sync::Arc;
 
 use cordis::BoxFuture;
-use dsh_session::event::{EndReason, PromptValues};
+use dsh_session::event::EndReason;
 use dsh_session::{ErrorCode, Failure};
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
-use super::{Outcome, Prompt, Run};
-use crate::output::{self, Wanted};
+use super::{Outcome, Run};
+use crate::output::{self, Judge, Wanted};
 
 type Check<T> = Box<dyn Fn(&T) -> Result<(), String> + Send + Sync>;
 
 /// A run whose answer is a `T`. Await it for the value. Made by [`Run::typed`].
 ///
 /// The agent may use its tools first. An answer that doesn't deserialise, or fails a
-/// [check](Self::check), goes back to the model with the reason, in a turn of its own that has the
-/// prompt's values and calls no tools.
+/// [check](Self::check), goes back to the model with the reason, in a further step of the same turn that
+/// runs no tools. That happens only while this is being awaited.
 ///
 /// ```
 /// # use dsh_core::{prelude::*, testing::{ScriptedModel, say}};
@@ -52,7 +53,7 @@ impl Run {
     }
 }
 
-impl<T: DeserializeOwned + JsonSchema> Typed<T> {
+impl<T: DeserializeOwned + JsonSchema + 'static> Typed<T> {
     /// Sets how often the model may mend its answer. The default is 2.
     pub fn repairs(self, repairs: u32) -> Self {
         Self { repairs, ..self }
@@ -67,35 +68,24 @@ impl<T: DeserializeOwned + JsonSchema> Typed<T> {
         self
     }
 
-    /// The value, and the outcome of its last turn with the steps and usage of all.
+    /// The value, and the outcome of its turn.
     ///
     /// # Errors
     /// [`InvalidOutput`](ErrorCode::InvalidOutput) if no answer was valid, or whatever kept a turn from
     /// completing: [`Limit`](ErrorCode::Limit), [`Waiting`](ErrorCode::Waiting) and so on.
     pub async fn with_outcome(self) -> Result<(T, Outcome), Failure> {
-        let Self { run, mut repairs, checks } = self;
-        let agent = run.agent().clone();
-        let mut outcome = run.await?;
-        loop {
-            let value = output::read(&whole_answer(&outcome)?);
-            let problem = match value
-                .and_then(|it| checks.iter().try_for_each(|check| check(&it)).map(|()| it))
-            {
-                Ok(value) => return Ok((value, outcome)),
-                Err(problem) => problem,
-            };
-            repairs = repairs.checked_sub(1).ok_or_else(|| output::invalid(&problem))?;
-            let values = super::sending::values_of(&agent.log().await?, &outcome.prompt);
-            let prompt = Prompt {
-                message: output::repair_request(&problem),
-                values: Ok(PromptValues::clone(&values)),
-            };
-            let mut wanted = Wanted::of::<T>();
-            wanted.repair = true;
-            let earlier = std::mem::replace(&mut outcome, agent.run(prompt.with(wanted)).await?);
-            outcome.steps += earlier.steps;
-            outcome.usage += earlier.usage;
-        }
+        let Self { run, repairs, checks } = self;
+        let read = Arc::new(move |answer: &str| {
+            let value = output::read(answer)?;
+            checks.iter().try_for_each(|check| check(&value)).map(|()| value)
+        });
+        let reader = read.clone();
+        let judge =
+            Arc::new(Judge { repairs, problem_of: Box::new(move |answer| reader(answer).err()) });
+        run.appoint(&judge);
+        let outcome = run.await?;
+        let value = read(&whole_answer(&outcome)?).map_err(|problem| output::invalid(&problem))?;
+        Ok((value, outcome))
     }
 }
 

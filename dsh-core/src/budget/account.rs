@@ -1,40 +1,23 @@
-//! Checking an agent's budgets and its ancestors', and charging them.
+//! Checking an agent's budgets and its ancestors', and counting against them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use dsh_session::{ErrorCode, Failure, LogEvent, Message, ModelName, Request, Usage};
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use dsh_session::{ErrorCode, Failure, Log, Message, ModelName, Request, Usage};
 
-use super::meter::Meter;
-use super::{Budget, Charge, Gather, Ledger, Per, Spend};
+use super::purse::{books, charge, charge_parent, metered, pass_time_up, pay};
+use super::{Budget, Gather, Per, Spend};
 use crate::LocalAgent;
 use crate::compaction::estimate_tokens;
 use crate::model::Price;
 
-/// An agent's part of the accounts. It is empty until a budget applies.
-#[derive(Debug, Default)]
-pub(crate) struct Purse(Mutex<Option<Box<Books>>>);
-
-#[derive(Debug, Default)]
-struct Books {
-    meter: Meter,
-    /// While a turn runs, the time up to which it has been charged.
-    clock: Option<Duration>,
-    /// What the ledger has yet to hear, by account.
-    owed: BTreeMap<String, Spend>,
-}
-
-impl Purse {
-    fn books(&self) -> MappedMutexGuard<'_, Books> {
-        MutexGuard::map(self.0.lock(), |books| &mut **books.get_or_insert_default())
-    }
-}
+/// How often a running turn looks at time that others may be spending too.
+const LOOK_AGAIN: Duration = Duration::from_secs(5);
 
 /// Whether anything that `agent` spends counts against a budget.
 pub(crate) fn is_bound(agent: &LocalAgent) -> bool {
-    agent.header().charges_parent || agent.context().has_listeners::<Gather>()
+    agent.header().charged_as.is_some() || agent.context().has_listeners::<Gather>()
 }
 
 /// One budget, as it binds one agent.
@@ -45,6 +28,15 @@ struct Bond {
     /// Its account in the ledger, if it is shared.
     account: Option<String>,
 }
+
+impl Bond {
+    fn limit(&self, what: &str) -> String {
+        format!("{what} per {:?}", self.budget.per)
+    }
+}
+
+/// The totals of shared accounts.
+type Totals = BTreeMap<String, Spend>;
 
 /// All the budgets that bind an agent at one moment.
 pub(crate) struct Account {
@@ -69,6 +61,7 @@ impl Account {
                         let Some(key) = key(&agent) else { continue };
                         Some(format!("{name}:{key}"))
                     }
+                    Per::Turn if !agent.session().read(Log::in_turn) => continue,
                     Per::Turn | Per::Session => None,
                 };
                 bonds.push(Bond { budget, holder: line.len(), account });
@@ -83,63 +76,118 @@ impl Account {
         &self.line[0]
     }
 
-    /// Starts the clock of a turn. Returns how long it may run, and the name of that limit.
-    pub(crate) async fn start_turn(&self) -> Result<Option<(Duration, String)>, Failure> {
-        self.agent().purse().books().clock = Some(self.agent().context().runtime().elapsed());
-        let left = self.settle().await?.into_iter().filter_map(|(bond, spent)| {
-            Some((bond.budget.time?.saturating_sub(spent.time), bond.limit("time")))
-        });
-        Ok(left.min())
+    fn now(&self) -> Duration {
+        self.agent().context().runtime().elapsed()
+    }
+
+    pub(crate) fn start_clock(&self) {
+        books(self.agent()).clock = Some(self.now());
     }
 
     pub(crate) fn stop_clock(&self) {
-        self.agent().purse().books().clock = None;
+        self.charge_time().ok();
+        books(self.agent()).clock = None;
+    }
+
+    /// Returns when the time of a budget is up, with the name of that limit.
+    pub(crate) async fn time_up(&self) -> String {
+        let (runtime, mut totals) = (self.agent().context().runtime(), Totals::new());
+        let timed = || self.bonds.iter().filter_map(|bond| Some((bond, bond.budget.time?)));
+        let shared = timed().any(|(bond, _)| bond.account.is_some() || bond.holder > 0);
+        // A turn with no time for its first step is ended by that step, which hands its prompt back.
+        let mut fresh = self.agent().session().read(|log| log.position().step == 0);
+        loop {
+            let first_to_end = |totals: &Totals| {
+                let left = timed()
+                    .map(|(bond, cap)| (cap.saturating_sub(self.spent(bond, totals).time), bond));
+                left.min_by_key(|(left, _)| *left)
+            };
+            let Some((left, _)) = first_to_end(&totals) else {
+                return std::future::pending().await;
+            };
+            if shared {
+                self.charge_time().ok();
+                // A ledger that is slow or down must not put off the caps that don't need it.
+                totals = runtime
+                    .timeout(left, self.settle())
+                    .await
+                    .and_then(Result::ok)
+                    .unwrap_or(totals);
+            }
+            match first_to_end(&totals) {
+                Some((Duration::ZERO, bond)) if !fresh => return bond.limit("time"),
+                Some((left, _)) if !left.is_zero() && (!shared || left < LOOK_AGAIN) => {
+                    runtime.sleep(left).await
+                }
+                _ => runtime.sleep(LOOK_AGAIN).await,
+            }
+            fresh = false;
+        }
     }
 
     /// Fails with [`ErrorCode::Limit`] unless another step may open.
     pub(crate) async fn allow_step(&self) -> Result<(), Failure> {
+        self.charge_time()?;
         self.allow(true).await
     }
 
     pub(crate) fn count_step(&self) {
-        self.owe(Spend::STEP);
+        self.owe(Spend::STEP, |_| true);
     }
 
-    /// Fails with [`ErrorCode::Limit`] unless another request may be sent.
-    pub(crate) async fn allow_request(
-        &self,
-        model: &ModelName,
-        priced: bool,
-    ) -> Result<(), Failure> {
-        if let Some(bond) = self.bonds.iter().find(|bond| !priced && bond.budget.cost.is_some()) {
+    pub(crate) fn require_price(&self, model: &ModelName) -> Result<(), Failure> {
+        self.bonds.iter().find(|bond| bond.budget.cost.is_some()).map_or(Ok(()), |bond| {
             let message = format!(
                 "there is a cap on {}, and the price of `{model}` is not known; \
                  give its provider a `ModelInfo` with one, or cap tokens instead",
                 bond.limit("cost")
             );
-            return Err(Failure::new(ErrorCode::UnknownPrice, message));
-        }
+            Err(Failure::new(ErrorCode::UnknownPrice, message))
+        })
+    }
+
+    /// Fails with [`ErrorCode::Limit`] unless another request may be sent.
+    pub(crate) async fn allow_request(&self) -> Result<(), Failure> {
         self.allow(false).await
     }
 
     async fn allow(&self, new_step: bool) -> Result<(), Failure> {
-        let mut spent = self.settle().await?.into_iter();
-        let reached = spent
-            .find_map(|(bond, spent)| Some(bond.limit(bond.budget.reached(&spent, new_step)?)));
-        reached.map_or(Ok(()), |limit| Err(Failure::limit(limit)))
+        let totals = self.settle().await?;
+        let reached = |bond: &Bond| {
+            Some(bond.limit(bond.budget.reached(&self.spent(bond, &totals), new_step)?))
+        };
+        self.bonds.iter().find_map(reached).map_or(Ok(()), |limit| Err(Failure::limit(limit)))
     }
 
-    /// Counts an attempt whose `reported` usage is in the log. If the model wrote `bytes` and the provider
-    /// didn't count them, they are estimated, so that neither silence nor a cancel makes them free.
+    fn spent(&self, bond: &Bond, totals: &Totals) -> Spend {
+        if let Some(account) = &bond.account {
+            return totals.get(account).copied().unwrap_or_default();
+        }
+        let now = self.now();
+        metered(&self.line[bond.holder], |books| {
+            let mut spent = if matches!(bond.budget.per, Per::Turn) {
+                books.meter.turn
+            } else {
+                books.meter.session
+            };
+            spent +=
+                Spend { time: now.saturating_sub(books.clock.unwrap_or(now)), ..Spend::NOTHING };
+            spent
+        })
+    }
+
+    /// Counts an attempt whose `reported` usage is in the log. If the model was at work, `written` has the
+    /// bytes that came. What the provider didn't count is then estimated, so that neither silence nor a
+    /// cancel makes it free.
     pub(crate) fn count_attempt(
         &self,
         request: &Request,
         reported: Usage,
-        bytes: usize,
+        written: Option<usize>,
         price: Option<Price>,
     ) {
         let mut whole = reported;
-        if bytes > 0 {
+        if let Some(bytes) = written {
             let counted = |tokens: Option<u64>| tokens.filter(|tokens| *tokens > 0);
             whole.input_tokens =
                 counted(whole.input_tokens).or_else(|| Some(estimate_input(request)));
@@ -149,130 +197,50 @@ impl Account {
             whole.cost = reported.cost.max(price.and_then(|price| price.of(&whole)));
             charge(self.agent(), Spend::from(whole).beyond(reported.into()), None).ok();
         }
-        self.owe(whole.into());
+        self.owe(whole.into(), |_| true);
     }
 
-    fn owe(&self, spend: Spend) {
-        let mut accounts: Vec<_> = self.bonds.iter().filter_map(|it| it.account.as_ref()).collect();
-        accounts.sort();
-        accounts.dedup();
-        let owed = &mut self.agent().purse().books().owed;
-        accounts.into_iter().for_each(|account| *owed.entry(account.clone()).or_default() += spend);
+    fn accounts(&self, of: impl Fn(&Bond) -> bool) -> BTreeSet<&String> {
+        self.bonds.iter().filter(|bond| of(bond)).filter_map(|bond| bond.account.as_ref()).collect()
     }
 
-    /// Passes on what the agent has spent. Returns each bond with what counts against it.
-    async fn settle(&self) -> Result<Vec<(&Bond, Spend)>, Failure> {
-        self.charge_time()?;
-        for pair in self.line.windows(2) {
-            charge_parent(&pair[0], &pair[1]).await?;
+    fn owe(&self, spend: Spend, to: impl Fn(&String) -> bool) {
+        for account in self.accounts(|_| true).into_iter().filter(|account| to(account)) {
+            *books(self.agent()).owed.entry(account.clone()).or_default() += spend;
         }
-        let shared = self.pay_ledger().await?;
-        let spent = self.bonds.iter().map(|bond| {
-            let holder = &self.line[bond.holder];
-            let spent = match (&bond.account, &bond.budget.per) {
-                (Some(account), _) => shared.get(account).copied().unwrap_or_default(),
-                (None, Per::Turn) => with_running_time(holder, |meter| meter.turn),
-                (None, _) => with_running_time(holder, |meter| meter.session),
-            };
-            (bond, spent)
-        });
-        Ok(spent.collect())
-    }
-
-    /// Charges the ledger and the parents. What can't be charged now stays owed.
-    pub(crate) async fn pass_on(&self) {
-        self.settle().await.ok();
     }
 
     fn charge_time(&self) -> Result<(), Failure> {
-        let now = self.agent().context().runtime().elapsed();
-        let since =
-            self.agent().purse().books().clock.as_mut().map(|it| std::mem::replace(it, now));
+        let now = self.now();
+        let since = books(self.agent()).clock.as_mut().map(|it| std::mem::replace(it, now));
         let spend = Spend { time: now.saturating_sub(since.unwrap_or(now)), ..Spend::NOTHING };
-        self.owe(spend);
+        // An ancestor that is running pays for the same time, into its own accounts and those above it.
+        let running = self.line.iter().skip(1).position(|it| books(it).clock.is_some());
+        let paid = self.accounts(|bond| running.is_some_and(|at| bond.holder > at));
+        self.owe(spend, |account| !paid.contains(account));
         // A log is spared an event at each step unless time matters to it.
         let timed = |bond: &Bond| bond.account.is_none() && bond.budget.time.is_some();
         if spend != Spend::NOTHING && self.bonds.iter().any(timed) {
             charge(self.agent(), spend, None)?;
+            pass_time_up(self.agent(), spend.time);
         }
         Ok(())
     }
 
-    async fn pay_ledger(&self) -> Result<BTreeMap<String, Spend>, Failure> {
-        let (purse, mut totals) = (self.agent().purse(), BTreeMap::new());
-        let failed = |why: &dyn std::fmt::Display| {
-            Failure::new(ErrorCode::Plugin, format!("a shared budget can't be checked: {why}"))
-        };
-        // Each account that binds it is among these, since time was just added to all of them.
-        let accounts: Vec<_> = purse.books().owed.keys().cloned().collect();
+    /// Passes on what the agent has spent. What can't be charged now stays owed.
+    pub(crate) async fn settle(&self) -> Result<Totals, Failure> {
+        for pair in self.line.windows(2) {
+            charge_parent(&pair[0], &pair[1]).await?;
+        }
+        let mut accounts = BTreeSet::from_iter(books(self.agent()).owed.keys().cloned());
+        accounts.extend(self.accounts(|_| true).into_iter().cloned());
+        let mut totals = Totals::new();
         for account in accounts {
-            let ledger = self.agent().context().get::<dyn Ledger>();
-            let ledger = ledger.ok_or_else(|| failed(&"no `Ledger` is provided"))?;
-            let spend = purse.books().owed.remove(&account).unwrap_or_default();
-            let mut debt = Debt { purse, account: &account, spend };
-            let total = ledger.add(&account, spend).await.map_err(|error| failed(&error))?;
-            debt.spend = Spend::NOTHING;
-            drop(debt);
+            let total = pay(self.agent(), &account).await?;
             totals.insert(account, total);
         }
         Ok(totals)
     }
-}
-
-/// A payment under way. If it fails or is dropped, it is owed again.
-struct Debt<'a> {
-    purse: &'a Purse,
-    account: &'a str,
-    spend: Spend,
-}
-
-impl Drop for Debt<'_> {
-    fn drop(&mut self) {
-        if self.spend != Spend::NOTHING {
-            *self.purse.books().owed.entry(self.account.to_owned()).or_default() += self.spend;
-        }
-    }
-}
-
-impl Bond {
-    fn limit(&self, what: &str) -> String {
-        format!("{what} per {:?}", self.budget.per)
-    }
-}
-
-fn metered<R>(agent: &LocalAgent, read: impl FnOnce(&Books) -> R) -> R {
-    agent.session().read(|log| {
-        let mut books = agent.purse().books();
-        books.meter.catch_up(log);
-        read(&books)
-    })
-}
-
-fn with_running_time(agent: &LocalAgent, read: fn(&Meter) -> Spend) -> Spend {
-    let now = agent.context().runtime().elapsed();
-    let (mut spent, since) = metered(agent, |books| (read(&books.meter), books.clock));
-    spent.time = spent.time.saturating_add(now.saturating_sub(since.unwrap_or(now)));
-    spent
-}
-
-fn charge(agent: &LocalAgent, spend: Spend, child: Option<&LocalAgent>) -> Result<(), Failure> {
-    let event = LogEvent::custom(&Charge { spend, child: child.map(|child| child.id().clone()) });
-    agent.session().append(event.map_err(|error| Failure::new(ErrorCode::Plugin, error))?)?;
-    Ok(())
-}
-
-async fn charge_parent(child: &LocalAgent, parent: &LocalAgent) -> Result<(), Failure> {
-    // The time that a child takes is time that its parent's own clock shows.
-    let spend = Spend { time: Duration::ZERO, ..metered(child, |books| books.meter.session) };
-    let known = metered(parent, |books| books.meter.children.get(child.id()).copied());
-    if spend != known.unwrap_or_default() {
-        let hold = parent.session().hold().await?;
-        charge(parent, spend, Some(child))?;
-        drop(hold);
-        parent.session().flush().await?;
-        parent.session().release().await?;
-    }
-    Ok(())
 }
 
 fn estimate_input(request: &Request) -> u64 {

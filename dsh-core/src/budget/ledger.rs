@@ -13,7 +13,7 @@ use super::Spend;
 #[cordis::service(name = "ledger")]
 pub trait Ledger {
     /// Adds `spend`, which may be nothing, to `account` as one atomic change, and returns its new total.
-    /// An account that is not known yet is empty.
+    /// An account that is not known yet is empty. After an error the same `spend` is added again.
     async fn add(&self, account: &str, spend: Spend) -> Result<Spend>;
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::AddAssign;
 use std::time::Duration;
 
-use dsh_session::{CustomEvent, Log, LogEvent, RequestId, SessionId, Usage, Usd};
+use dsh_session::{CustomEvent, Log, LogEvent, RequestId, Usage, Usd};
 use serde::{Deserialize, Serialize};
 
 /// An amount of all that a [`Budget`](super::Budget) can cap.
@@ -60,10 +60,10 @@ impl AddAssign for Spend {
 pub struct Charge {
     /// Time, or an estimate of tokens that the provider didn't count.
     pub spend: Spend,
-    /// If this is set, `spend` is instead all that this child has spent so far. A charge that a crash
+    /// If this is set, `spend` is instead all that the child with this `chargedAs` has spent so far. A charge that a crash
     /// loses is thus made up by the next.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub child: Option<SessionId>,
+    pub child: Option<String>,
 }
 
 impl CustomEvent for Charge {
@@ -75,7 +75,7 @@ pub(super) struct Meter {
     read: u64,
     pub(super) turn: Spend,
     pub(super) session: Spend,
-    pub(super) children: HashMap<SessionId, Spend>,
+    pub(super) children: HashMap<String, Spend>,
 }
 
 impl Meter {
@@ -83,7 +83,7 @@ impl Meter {
         let from = std::mem::replace(&mut self.read, log.len()).max(log.header().shared_len());
         for record in log.records_from(from) {
             let spend = match &record.event {
-                LogEvent::TurnStart(_) | LogEvent::TurnEnd(_) => {
+                LogEvent::TurnStart(_) => {
                     self.turn = Spend::NOTHING;
                     continue;
                 }

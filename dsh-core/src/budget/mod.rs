@@ -19,6 +19,7 @@
 pub(crate) mod account;
 mod ledger;
 mod meter;
+pub(crate) mod purse;
 
 use std::fmt;
 use std::sync::Arc;

@@ -32,6 +32,8 @@ pub(crate) struct Attempt<'a> {
     account: Option<Account>,
     span: Span,
     assembler: Assembler,
+    /// Kept until the attempt is charged, since it may hold a place that another request waits for.
+    chunks: Option<ChunkStream>,
     open: bool,
 }
 
@@ -56,6 +58,7 @@ impl<'a> Attempt<'a> {
             account,
             span: span.clone(),
             assembler,
+            chunks: None,
             open: true,
         };
         // With no adapter the attempt fails anyway, and says so better.
@@ -68,7 +71,7 @@ impl<'a> Attempt<'a> {
             attempt.fail(failure);
         }
         if let Some(account) = &attempt.account {
-            Box::pin(account.pass_on()).await;
+            Box::pin(account.settle()).await.ok();
         }
         drop(attempt);
         let failure = match received {
@@ -93,17 +96,20 @@ impl<'a> Attempt<'a> {
 
     async fn receive(&mut self, priced: bool) -> Result<Reply, Failure> {
         if let Some(account) = &self.account {
-            Box::pin(account.allow_request(&self.request.header().settings.model, priced)).await?;
+            if !priced {
+                account.require_price(&self.request.header().settings.model)?;
+            }
+            Box::pin(account.allow_request()).await?;
         }
         let (agent, id) = (self.agent.clone(), self.request.id());
         let event = LlmStream { agent: agent.clone(), request: self.request.clone() };
         let stream =
             self.agent.context().waterfall(event, move |event| send(agent, id, event.request));
-        let mut chunks = stream.await.map_err(plugin_failure)?;
+        self.chunks = Some(stream.await.map_err(plugin_failure)?);
         let mut deltas = Vec::new();
         poll_fn(|cx| {
             loop {
-                let ended = self.gather(&mut chunks, &mut deltas, cx);
+                let ended = self.gather(&mut deltas, cx);
                 self.show(&mut deltas)?;
                 if ready!(ended)? {
                     return Poll::Ready(Ok::<_, Failure>(()));
@@ -111,7 +117,6 @@ impl<'a> Attempt<'a> {
             }
         })
         .await?;
-        drop(chunks);
         let (content, finish) = self.assembler.finish()?;
         self.succeed(content, finish)
     }
@@ -119,10 +124,10 @@ impl<'a> Attempt<'a> {
     /// Takes in the chunks that are ready, up to a batch. Returns whether the stream has ended.
     fn gather(
         &mut self,
-        chunks: &mut ChunkStream,
         deltas: &mut Vec<(DeltaKind, String)>,
         cx: &mut Context<'_>,
     ) -> Poll<Result<bool, Failure>> {
+        let Some(chunks) = &mut self.chunks else { return Poll::Ready(Ok(true)) };
         while deltas.len() < BATCH {
             let Some(chunk) = ready!(chunks.poll_next_unpin(cx)) else {
                 return Poll::Ready(Ok(true));
@@ -163,23 +168,31 @@ impl<'a> Attempt<'a> {
         };
         let logged = log_reply(self.agent.session(), reply, event)?;
         trace::replied(&self.span, self.agent, &logged);
-        self.close();
+        self.close(true);
         Ok(logged)
     }
 
     fn fail(&mut self, failure: Failure) {
         trace::failed(&self.span, &failure.code);
+        // A model may have been reasoning in silence.
+        let silent = self.chunks.is_some()
+            && matches!(failure.code, ErrorCode::Timeout | ErrorCode::Cancelled);
         let failed = RequestFailed { request: self.request.id(), failure, usage: self.usage() };
         // Only a closed session refuses this, and then there is no one left to tell.
         self.agent.session().append(LogEvent::RequestError(failed.into())).ok();
-        self.close();
+        self.close(silent || self.assembler.bytes > 0);
     }
 
-    fn close(&mut self) {
+    fn close(&mut self, worked: bool) {
         self.open = false;
         trace::used(&self.span, &self.usage());
         if let Some(account) = &self.account {
-            account.count_attempt(&self.request, self.usage(), self.assembler.bytes, self.price);
+            account.count_attempt(
+                &self.request,
+                self.usage(),
+                worked.then_some(self.assembler.bytes),
+                self.price,
+            );
         }
     }
 }
@@ -201,6 +214,10 @@ impl Drop for Attempt<'_> {
 
 /// The end of `llm/stream`. Nothing reaches an adapter but through here.
 async fn send(agent: LocalAgent, id: RequestId, request: Request) -> cordis::Result<ChunkStream> {
+    // Others may have spent the rest while a listener held this request back.
+    if let Some(account) = Account::of(&agent)? {
+        Box::pin(account.allow_request()).await?;
+    }
     let session = agent.session();
     if request.id() != id || !session.read(|log| log.vouches_for(&request)) {
         let message = "the request was not sent, because it is no longer what the log says; \

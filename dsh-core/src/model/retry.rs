@@ -132,8 +132,10 @@ impl Plugin for Fallback {
             self.0.iter().map(|it| it.parse()).collect::<Result<_, _>>()?;
         ctx.listen().priority(-2).on(move |event: RequestError| {
             let code = &event.failure.code;
-            let helps =
-                code.is_transient() || matches!(code, InvalidResponse | Quota | UnknownModel);
+            let unusable = *code == ErrorCode::UnknownPrice && models.contains(&event.model);
+            let helps = code.is_transient()
+                || unusable
+                || matches!(code, InvalidResponse | Quota | UnknownModel);
             let next = models.iter().find(|model| helps && !event.failed.contains(model)).cloned();
             async { Ok(next.map(Retry::With)) }
         });

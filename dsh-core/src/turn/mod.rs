@@ -46,7 +46,7 @@ use dsh_session::event::{
 };
 use dsh_session::{
     ErrorCode, Failure, History, Log, LogEvent, Message, MessageId, RequestHeader, Settings,
-    Transaction,
+    ToolChoice, Transaction,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -58,6 +58,7 @@ pub use step::Step;
 
 use crate::agent::{next_step_input, read_value};
 use crate::budget::account::Account;
+use crate::output::{self, Answers};
 use crate::{LocalAgent, PromptValue};
 use journal::Journal;
 use memos::Recalled;
@@ -435,11 +436,22 @@ impl Turn {
             self.forced = 0;
             return Ok(true);
         }
+        if let Some(problem) = self.problem_to_mend() {
+            self.input.push(output::repair_request(&problem));
+            return Ok(true);
+        }
         let event = TurnStopping { agent: self.agent().clone(), step: self.position };
         self.agent().context().serial(event).await.map_err(plugin_failure)?;
         let forced = input_waits();
         self.forced += u32::from(forced);
         Ok(forced)
+    }
+
+    /// What is wrong with a typed answer, if the model may still mend it.
+    fn problem_to_mend(&self) -> Option<String> {
+        let judge = self.agent().judge_of(&self.prompt.as_ref().filter(|_| !self.cut_off)?.id)?;
+        let answer = |it: &Answers| it.last.clone().filter(|_| it.repairs < judge.repairs);
+        (judge.problem_of)(&self.agent().session().project(answer)?.text())
     }
 
     /// The step's header. Adds any change of facts to `messages`.
@@ -453,6 +465,14 @@ impl Turn {
         messages.extend(services.system_prompt.changed_facts(agent));
 
         let mut header = RequestHeader::new(self.settings.clone());
+        // Mending an answer must not repeat the work of its tools.
+        let mending = || {
+            messages.iter().any(output::is_repair)
+                || agent.session().project(|it: &Answers| it.repairs > 0)
+        };
+        if self.settings.output_schema.is_some() && mending() {
+            header.settings.tool_choice = Some(ToolChoice::None);
+        }
         let texts: Vec<_> = assembly.sections.into_iter().map(|(_, text)| text).collect();
         (header.system, header.tools) = (texts.join("\n\n"), assembly.tools);
         Ok(header)

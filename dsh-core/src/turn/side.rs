@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use cordis::{BoxFuture, CancelToken};
 use dsh_session::event::{Place, Reply, SideRequest};
-use dsh_session::{ErrorCode, Failure, InvalidName, LogEvent, Message, RequestHeader};
+use dsh_session::{ErrorCode, Failure, InvalidName, LogEvent, Message, RequestHeader, ToolChoice};
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
@@ -125,8 +125,8 @@ impl Side {
     /// # Errors
     /// If a request fails, or with [`InvalidOutput`](ErrorCode::InvalidOutput) if no reply is valid.
     pub async fn typed<T: DeserializeOwned + JsonSchema>(mut self) -> Result<T, Failure> {
-        let mut wanted = Wanted::of::<T>();
-        wanted.repair = true;
+        let wanted = Wanted::of::<T>();
+        self.header.settings.tool_choice = Some(ToolChoice::None);
         wanted.apply(&mut self.header.settings);
         self.problem_of = |reply| output::read::<T>(&reply.text()).err();
         let reply = self.message(wanted.instruction()).await?;

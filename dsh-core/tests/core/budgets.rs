@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use dsh_core::agent::Agents;
 use dsh_core::budget::{Budget, Ledger, Spend};
-use dsh_core::model::{ModelInfo, Price};
+use dsh_core::model::{ConcurrencyLimit, Fallback, ModelInfo, Price};
 use dsh_core::prelude::*;
 use dsh_core::session::{ErrorCode, Usage, Usd};
-use dsh_core::testing::{ScriptedModel, call, check_crashes, check_ledger, say};
+use dsh_core::testing::{ScriptedModel, call, check_crashes, check_ledger, fail, say};
 use tokio::time::{Instant, sleep};
 
 use crate::support::*;
@@ -238,4 +238,159 @@ async fn a_budget_holds_through_a_crash_anywhere() {
         Ok(harness.plugin(endless()).start().await?.agent(MODEL).tool(noop).plugin(budget()))
     })
     .await;
+}
+
+/// A ledger whose changes count at once, and which answers after a while.
+struct Slow(Arc<dyn Ledger>, Duration);
+
+#[cordis::service]
+impl Ledger for Slow {
+    async fn add(&self, account: &str, spend: Spend) -> Result<Spend> {
+        let total = self.0.add(account, spend).await;
+        sleep(self.1).await;
+        total
+    }
+}
+
+async fn with_slow_ledger(
+    model: ScriptedModel,
+    seconds: u64,
+) -> Result<(Harness, Arc<dyn Ledger>)> {
+    let ledger = start(&model).await?.context().get::<dyn Ledger>().ok_or("no ledger")?;
+    let slow = Arc::new(Slow(ledger.clone(), Duration::from_secs(seconds)));
+    Ok((
+        Harness::builder()
+            .without("ledger")
+            .provide::<dyn Ledger>(slow)
+            .plugin(model)
+            .start()
+            .await?,
+        ledger,
+    ))
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_that_waited_for_a_place_are_checked_again() -> Result<()> {
+    let model = chatty();
+    let (harness, _) = with_slow_ledger(model.clone(), 1).await?;
+    harness.context().plugin(ConcurrencyLimit::new("scripted", 1)).await?;
+    harness.context().plugin(Budget::per_owner().usd(0.02)).await?;
+    let runs = (0..20)
+        .map(async |_| Ok::<_, Error>(harness.agent(MODEL).create().await?.run("Hi").await?));
+    futures_util::future::try_join_all(runs).await?;
+    assert_eq!(model.requests().len(), 2);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancel_at_any_moment_of_a_slow_ledger_charges_once() -> Result<()> {
+    for half_seconds in 0..12 {
+        let model = chatty();
+        let (harness, ledger) = with_slow_ledger(model.clone(), 1).await?;
+        let agent = harness.agent(MODEL).plugin(Budget::per_owner().tokens(1000)).create().await?;
+        let mut run = agent.run("Hi").start().await?;
+        sleep(Duration::from_millis(500 * half_seconds + 1)).await;
+        run.cancel();
+        run.await?;
+        sleep(Duration::from_secs(9)).await;
+        assert_eq!(
+            ledger.add("owner:", Spend::default()).await?.tokens,
+            100 * model.requests().len() as u64
+        );
+    }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_ledger_that_hangs_holds_up_no_turn_and_no_cap_on_time() -> Result<()> {
+    let (harness, _) = with_slow_ledger(chatty(), 1_000_000).await?;
+    let agent = || harness.agent(MODEL).plugin(Budget::per_owner().time(Duration::MAX));
+    assert_fails(agent().create().await?.run("Hi").await, "did not answer");
+    let timed = agent().plugin(Budget::per_turn().time(Duration::from_secs(5))).create().await?;
+    assert_eq!(timed.run("Hi").await?.reason, limit("time per turn"));
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn turns_that_share_time_stop_together() -> Result<()> {
+    let budget = Budget::per_owner().time(Duration::from_secs(100));
+    let (harness, started) =
+        (Harness::builder().plugin(echo()).plugin(budget).start().await?, Instant::now());
+    let runs = (0..10).map(async |_| {
+        Ok::<_, Error>(harness.agent(MODEL).create().await?.run("hang").await?.reason)
+    });
+    assert_eq!(futures_util::future::try_join_all(runs).await?, vec![limit("time per owner"); 10]);
+    assert!((10..=15).contains(&started.elapsed().as_secs()));
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_childs_time_counts_once_whether_or_not_its_parent_runs() -> Result<()> {
+    /// Has a child take a minute.
+    #[tool]
+    async fn wait_for_child(parent: LocalAgent, agents: Inject<Agents>) -> Result<()> {
+        agents
+            .agent("child/model")
+            .tool(pay_slowly)
+            .child_of(&parent)
+            .create()
+            .await?
+            .run("Go.")
+            .await?;
+        Ok(())
+    }
+    let seconds = Duration::from_secs(100);
+    for (budget, name) in
+        [(Budget::per_owner(), "time per owner"), (Budget::per_session(), "time per session")]
+    {
+        let harness = start(&calling(call("wait_for_child", "{}"))).await?;
+        harness.context().plugin(calling(call("pay_slowly", "{}")).provider("child")).await?;
+        let parent =
+            harness.agent(MODEL).tool(wait_for_child).plugin(budget.time(seconds)).create().await?;
+        let started = Instant::now();
+        assert!(parent.run("Go.").await?.is_completed());
+        let child =
+            harness.agent("child/model").tool(pay_slowly).child_of(&parent).create().await?;
+        assert_eq!((child.run("Go.").await?.reason, started.elapsed()), (limit(name), seconds));
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_idle_parent_has_no_turn_to_cap_and_a_reused_id_is_a_new_child() -> Result<()> {
+    let harness = start(&chatty()).await?;
+    let parent = harness
+        .agent(MODEL)
+        .plugin(Budget::per_turn().steps(1))
+        .plugin(Budget::per_session().steps(3));
+    let (parent, mut completed) = (parent.create().await?, 0);
+    for _ in 0..6 {
+        let child = harness.agent(MODEL).child_of(&parent).open("worker").await?;
+        completed += usize::from(child.run("Hi").await?.is_completed());
+        child.dispose().await?;
+        harness.delete_session("worker").await?;
+    }
+    assert_eq!(completed, 3);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_silent_attempt_counts_and_a_fallback_of_unknown_price_is_passed_over() -> Result<()> {
+    let silent = ScriptedModel::from_fn(|_| say("").hang());
+    let agent =
+        start(&silent).await?.agent(MODEL).plugin(Budget::per_turn().tokens(10)).create().await?;
+    assert_eq!(
+        (agent.run("word ".repeat(99)).await?.reason, silent.requests().len()),
+        (limit("tokens per turn"), 1)
+    );
+
+    let harness =
+        start(&priced(ScriptedModel::new([fail(ErrorCode::Quota, "spent"), say("Here.")]))).await?;
+    harness.context().plugin(echo().provider("unpriced")).await?;
+    let agent = harness.agent(MODEL).plugin(Fallback::to(["unpriced/a", "scripted/b"]));
+    assert_eq!(
+        agent.plugin(Budget::per_turn().usd(1.0)).create().await?.run("Hi").await?.text(),
+        "Here."
+    );
+    Ok(())
 }

@@ -53,9 +53,14 @@ async fn json_is_found_as_models_write_it_and_two_values_are_not_guessed_between
     ] {
         assert_eq!(read(answer).await?, Ok(oslo()));
     }
-    for answer in
-        [format!("{OSLO} or {OSLO}"), "} {".into(), "[".repeat(100_000), OSLO[..20].into()]
-    {
+    for answer in [
+        format!("{OSLO} or {OSLO}"),
+        "} {".into(),
+        r#"{"name": "Oslo", "people": 7, "people": 8}"#.into(),
+        r#"{"name": "Oslo", "people": 7, "error": "a guess"}"#.into(),
+        "[".repeat(100_000),
+        OSLO[..20].into(),
+    ] {
         assert_eq!(read(answer).await?.unwrap_err().code, ErrorCode::InvalidOutput);
     }
     Ok(())
@@ -150,4 +155,30 @@ async fn a_side_request_is_mended_and_survives_a_crash_anywhere() {
         Ok(harness.plugin(model()).start().await?.agent(MODEL).run_loop(asks_aside))
     })
     .await;
+}
+
+#[tokio::test]
+async fn prose_with_brackets_is_no_list() -> Result<()> {
+    for answer in [
+        "I can't; see [1].",
+        "To do:\n- [ ] ask for access",
+        r#"{"value": [1], "error": "partial"}"#,
+    ] {
+        let rig = Rig::scripted([say(answer)]).await?;
+        assert_fails(rig.agent.run("?").typed::<Vec<u8>>().repairs(0).await, "can't be used");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_repair_comes_before_waiting_prompts_and_is_found_again() -> Result<()> {
+    let rig = Rig::scripted([say("One."), say("1"), say("2")]).await?;
+    let first = rig.agent.run("First?");
+    let id = first.id().clone();
+    let both = tokio::join!(
+        first.typed::<u8>().into_future(),
+        rig.agent.run("Second?").typed::<u8>().into_future()
+    );
+    assert_eq!((both, rig.agent.attach(id).typed::<u8>().await), ((Ok(1), Ok(2)), Ok(1)));
+    Ok(())
 }

@@ -120,6 +120,8 @@ impl Events {
 
     fn read_next(&mut self) -> Result<Stage, Failure> {
         if !self.decode().map_err(|error| self.endpoint.misread(error))? {
+            // Some servers go on after a finish reason.
+            self.timer.take_if(|_| !self.chunks.is_empty());
             return Ok(Stage::Reading);
         }
         self.reader.finish(&mut self.chunks);

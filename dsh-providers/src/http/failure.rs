@@ -13,8 +13,13 @@ use super::{Endpoint, ReadError};
 
 const MAX_QUOTED_CHARS: usize = 600;
 
-const OVERFLOW_SIGNS: [&str; 9] = [
+const OVERFLOW_SIGNS: &[&str] = &[
     "request_too_large",
+    "maximum prompt length is",
+    "exceeded model token limit",
+    "range of input length should be",
+    "longer than the model's context length",
+    "model's maximum context length",
     "context_length_exceeded",
     "exceed_context_size_error",
     "exceeds the context window",
@@ -24,7 +29,7 @@ const OVERFLOW_SIGNS: [&str; 9] = [
     "reduce the length of the messages",
     "too large for model with",
 ];
-const QUOTA_SIGNS: [&str; 7] = [
+const QUOTA_SIGNS: &[&str] = &[
     "insufficient_quota",
     "insufficient balance",
     "billing_error",
@@ -33,14 +38,17 @@ const QUOTA_SIGNS: [&str; 7] = [
     "exceeded_current_quota",
     "perday",
 ];
-const KEY_SIGNS: [&str; 5] = [
+const FILTER_SIGNS: &[&str] =
+    &["_policy\"", "_policy_violation", "content_filter", "flagged", "moderation"];
+const REQUEST_SIGNS: &[&str] = &["invalid_", "image", "data_residency"];
+const KEY_SIGNS: &[&str] = &[
     "invalid_api_key",
     "authentication_error",
     "permission_error",
     "api key not valid",
     "incorrect api key",
 ];
-const NO_MODEL_SIGNS: [&str; 8] = [
+const NO_MODEL_SIGNS: &[&str] = &[
     "model_not_found",
     "not_found_error",
     "not exist",
@@ -68,7 +76,9 @@ impl Reported {
         let error = body.get("error").unwrap_or(body);
         let message =
             [&error["message"], &error["detail"], error].into_iter().find_map(Value::as_str);
-        let message = message.map_or_else(|| error.to_string(), str::to_owned);
+        let mut message = message.map_or_else(|| error.to_string(), str::to_owned);
+        // OpenRouter's own message says only that the model's maker has refused.
+        message.extend(error["metadata"]["raw"].as_str().map(|raw| format!(": {raw}")));
         let status = ["code", "status_code", "status"].iter().find_map(|field| {
             let number = error[field].as_u64().or_else(|| error[field].as_str()?.parse().ok())?;
             u16::try_from(number).ok().filter(|status| (400..600).contains(status))
@@ -88,19 +98,18 @@ impl Reported {
     fn code(&self, status: Option<u16>) -> ErrorCode {
         let shows = |signs: &[&str]| signs.iter().any(|sign| self.signs.contains(sign));
         match status {
+            None | Some(400 | 403) if shows(FILTER_SIGNS) => ErrorCode::ContentFilter,
             Some(401 | 403) => ErrorCode::InvalidCredential,
             Some(402) => ErrorCode::Quota,
-            _ if shows(&QUOTA_SIGNS) => ErrorCode::Quota,
+            _ if shows(QUOTA_SIGNS) => ErrorCode::Quota,
             Some(429) => ErrorCode::RateLimit,
-            _ if shows(&OVERFLOW_SIGNS) => ErrorCode::ContextWindowExceeded,
-            _ if shows(&KEY_SIGNS) => ErrorCode::InvalidCredential,
+            _ if shows(OVERFLOW_SIGNS) => ErrorCode::ContextWindowExceeded,
+            _ if shows(KEY_SIGNS) => ErrorCode::InvalidCredential,
             Some(408 | 504) => ErrorCode::Timeout,
             Some(409 | 500..) => ErrorCode::Server,
-            _ if shows(&["model"]) && shows(&NO_MODEL_SIGNS) => ErrorCode::UnknownModel,
+            _ if shows(&["model"]) && shows(NO_MODEL_SIGNS) => ErrorCode::UnknownModel,
             None if shows(&["rate_limit"]) => ErrorCode::RateLimit,
-            None if !shows(&["invalid_request", "invalid_prompt", "invalid_image"]) => {
-                ErrorCode::Server
-            }
+            None if !shows(REQUEST_SIGNS) => ErrorCode::Server,
             _ => ErrorCode::InvalidRequest,
         }
     }
@@ -212,6 +221,7 @@ impl Endpoint {
             }
             (ErrorCode::InvalidCredential, _) => format!("check {}", self.route.key_source),
             (ErrorCode::UnknownModel, _) => "check the model's name".into(),
+            (ErrorCode::ContentFilter, _) => "change what is asked".into(),
             (ErrorCode::Quota, _) => "add credit to the account".into(),
             (ErrorCode::ContextWindowExceeded, _) => {
                 "send less, or mount the `Compaction` plugin".into()

@@ -98,11 +98,16 @@ impl Shared {
                 return Err(Failure::new(ErrorCode::InvalidRequest, message));
             }
         };
-        if let Some(path) = known.path.filter(|_| url.path() == "/") {
+        // A provider's regions, such as `eu.`, are its home too.
+        let domain = || known.home?.strip_prefix("https://api")?.split('/').next();
+        let at_home =
+            url.host_str().zip(domain()).is_some_and(|(host, domain)| host.ends_with(domain));
+        let elsewhere = known
+            .elsewhere
+            .filter(|_| !at_home && !url.path().trim_end_matches('/').ends_with("/responses"));
+        if let Some(path) = known.path.filter(|_| url.path() == "/" && elsewhere.is_none()) {
             url.set_path(path);
         }
-        let elsewhere =
-            known.elsewhere.filter(|_| known.home != Some(url.as_str().trim_end_matches('/')));
         let protocol = elsewhere.unwrap_or(known.protocol);
         protocol.complete(&mut url, model);
         Ok(Endpoint { route: self.route.clone(), protocol, url, key })

@@ -65,7 +65,7 @@ pub(super) const ALL: &[Known] = &[
     },
     chat("groq", "https://api.groq.com/openai/v1", &[CompletionTokens, JsonObjectOnly]),
     local("llamacpp", "http://localhost:8080/v1"),
-    chat("mistral", "https://api.mistral.ai/v1", &[ShortIds, NoStreamOptions]),
+    chat("mistral", "https://api.mistral.ai/v1", &[ShortIds, ReplyAfterResult, NoStreamOptions]),
     chat(
         "moonshot",
         "https://api.moonshot.ai/v1",
@@ -76,6 +76,7 @@ pub(super) const ALL: &[Known] = &[
     Known {
         protocol: Responses,
         elsewhere: Some(ChatCompletions),
+        path: Some("/v1"),
         ..chat("openai", "https://api.openai.com/v1", OPENAI)
     },
     chat("openrouter", "https://openrouter.ai/api/v1", &[CacheControl]),

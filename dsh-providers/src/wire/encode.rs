@@ -154,14 +154,15 @@ struct Encoded {
     /// Not every protocol's results can hold an image, so these follow the last result of their reply.
     images: Vec<Block>,
     last: Option<Role>,
+    after_result: bool,
 }
 
 impl Encoded {
     fn push<E: Encoder>(&mut self, message: &Message, target: Target<'_>) {
         match (message.role, message.tool_result()) {
             (Role::Assistant, _) => return self.push_reply::<E>(message, target),
-            (Role::User, Some(result)) => self.push_result::<E>(result),
-            (Role::User, None) => push_user::<E>(&mut self.out, &message.content),
+            (Role::User, Some(result)) => self.push_result::<E>(result, target),
+            (Role::User, None) => self.push_user::<E>(&message.content, target),
         }
         self.last = Some(Role::User);
     }
@@ -175,9 +176,10 @@ impl Encoded {
             E::user(&mut self.out, &[Input::Text("(the conversation begins)")]);
         }
         E::reply(&mut self.out, message, &calls, target);
+        self.after_result = false;
     }
 
-    fn push_result<E: Encoder>(&mut self, result: &ToolResult) {
+    fn push_result<E: Encoder>(&mut self, result: &ToolResult, target: Target<'_>) {
         let (id, name) = self.calls.close(&result.tool_call_id);
         let mut images =
             result.content.iter().filter(|it| matches!(it, Block::Image(_))).peekable();
@@ -190,19 +192,28 @@ impl Encoded {
                 if images.peek().is_none() { "(no output)" } else { "(the image follows)" }.into();
         }
         E::result(&mut self.out, &id, &name, &text, result.is_error);
+        self.after_result = true;
         if images.peek().is_some() {
             self.images.push(format!("The output of the call {id}:").into());
             self.images.extend(images.cloned());
         }
         if self.calls.is_empty() && !self.images.is_empty() {
-            push_user::<E>(&mut self.out, &std::mem::take(&mut self.images));
+            let images = std::mem::take(&mut self.images);
+            self.push_user::<E>(&images, target);
         }
     }
-}
 
-fn push_user<E: Encoder>(out: &mut Pieces, blocks: &[Block]) {
-    let content: Vec<_> = blocks.iter().filter_map(Input::of).collect();
-    E::user(out, if content.is_empty() { &[Input::Text("(no text)")] } else { &content });
+    fn push_user<E: Encoder>(&mut self, blocks: &[Block], target: Target<'_>) {
+        if std::mem::take(&mut self.after_result) && target.has(Quirk::ReplyAfterResult) {
+            let noted = Message::assistant(target.model.clone(), vec!["(noted)".into()]);
+            E::reply(&mut self.out, &noted, &[], target);
+        }
+        let content: Vec<_> = blocks.iter().filter_map(Input::of).collect();
+        E::user(
+            &mut self.out,
+            if content.is_empty() { &[Input::Text("(no text)")] } else { &content },
+        );
+    }
 }
 
 pub(super) fn encode<E: Encoder>(request: &Request, setup: &Arc<Setup>) -> Result<Body, Failure> {

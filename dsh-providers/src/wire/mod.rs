@@ -44,6 +44,8 @@ pub(crate) enum Quirk {
     ThinkingSwitch,
     /// Wants call ids of nine letters and digits.
     ShortIds,
+    /// Refuses a user's message right after a result.
+    ReplyAfterResult,
     /// Refuses `stream_options`.
     NoStreamOptions,
     /// Can be asked for JSON, but not held to a schema.

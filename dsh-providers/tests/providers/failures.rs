@@ -108,6 +108,17 @@ async fn statuses_and_phrases_give_their_codes() {
             ErrorCode::ContextWindowExceeded,
         ),
         (said(400, "Your input exceeds the context window"), ErrorCode::ContextWindowExceeded),
+        (said(400, "This model's maximum prompt length is 8"), ErrorCode::ContextWindowExceeded),
+        (
+            error(
+                400,
+                json!({ "message": "Provider returned error", "metadata": { "raw": "prompt is too long" } }),
+            ),
+            ErrorCode::ContextWindowExceeded,
+        ),
+        (said(403, "Your input was flagged"), ErrorCode::ContentFilter),
+        (error(200, json!({ "code": "bio_policy" })), ErrorCode::ContentFilter),
+        (error(200, json!({ "code": "image_too_large" })), ErrorCode::InvalidRequest),
         (said(422, "Bad temperature"), ErrorCode::InvalidRequest),
         (said(408, "Too slow"), ErrorCode::Timeout),
         (Response::status(502, "<html>Bad gateway</html>"), ErrorCode::Server),

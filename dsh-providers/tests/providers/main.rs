@@ -9,6 +9,7 @@ mod fakes;
 mod lifecycles;
 mod live;
 mod protocols;
+mod quirks;
 mod replies;
 mod requests;
 mod server;

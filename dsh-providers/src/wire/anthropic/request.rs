@@ -24,7 +24,11 @@ impl encode::Encoder for Encoder {
     fn head(header: &RequestHeader, target: Target<'_>) -> Result<Value, Failure> {
         let (settings, cache) = (&header.settings, json!({ "type": "ephemeral" }));
         let asked = settings.reasoning_effort.as_deref();
-        let (thinking, effort) = match (asked, asked.and_then(|it| it.parse::<u32>().ok())) {
+        let budget = asked.and_then(|it| it.parse::<u32>().ok());
+        // The limit includes the thinking, and must be above its budget.
+        let max_tokens =
+            DEFAULT_MAX_TOKENS.max(budget.unwrap_or(0).saturating_add(DEFAULT_MAX_TOKENS / 2));
+        let (thinking, effort) = match (asked, budget) {
             (None, _) => (Value::Null, None),
             (Some("none"), _) => (json!({ "type": "disabled" }), None),
             (_, Some(tokens)) => (json!({ "type": "enabled", "budget_tokens": tokens }), None),
@@ -47,7 +51,7 @@ impl encode::Encoder for Encoder {
         Ok(json!({
             "model": target.model.model(),
             "stream": true,
-            "max_tokens": settings.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS),
+            "max_tokens": settings.max_tokens.unwrap_or(max_tokens),
             "temperature": settings.temperature,
             "stop_sequences": listed(settings.stop.clone()),
             "thinking": thinking,

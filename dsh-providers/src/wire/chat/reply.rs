@@ -72,6 +72,8 @@ struct WireUsage {
     total_tokens: Option<u64>,
     /// OpenRouter's, in dollars.
     cost: Option<Value>,
+    cost_details: Option<Value>,
+    is_byok: Option<bool>,
 }
 
 #[derive(Deserialize, Default)]
@@ -94,8 +96,12 @@ impl From<WireUsage> for Usage {
         let rest =
             wire.total_tokens.zip(wire.prompt_tokens).map(|(all, it)| all.saturating_sub(it));
         usage.output_tokens = usage.output_tokens.map(|counted| counted.max(rest.unwrap_or(0)));
-        // It says 0 when the user's own account with the model's maker is charged.
-        usage.cost = wire.cost.and_then(|it| it.as_f64()).filter(|it| *it > 0.0).map(Into::into);
+        // Other servers' `cost` may be in any unit. With the user's own key it is only OpenRouter's fee.
+        let cost = wire.cost.and_then(|it| it.as_f64());
+        let upstream = wire.cost_details.and_then(|it| it["upstream_inference_cost"].as_f64());
+        let whole =
+            wire.is_byok.and_then(|own_key| Some(cost? + if own_key { upstream? } else { 0.0 }));
+        usage.cost = whole.map(Into::into);
         usage
     }
 }
@@ -145,16 +151,26 @@ impl http::Reader for Reader {
     }
 
     fn finish(&mut self, chunks: &mut Chunks) {
-        if self.finish == Some(Finish::MaxTokens) {
-            // Thinking that was cut off before its signature would be refused if it went back.
-            self.replay
-                .details
-                .retain(|detail| detail.get("signature").is_none_or(|text| text != ""));
+        // Thinking that was cut off before its signature would be refused if it went back.
+        self.replay.details.retain(|detail| {
+            let is = |key, start| {
+                detail.get(key).and_then(Value::as_str).is_some_and(|it| it.starts_with(start))
+            };
+            let needs_one = is("type", "reasoning.text") && is("format", "anthropic");
+            let signature = detail.get("signature").and_then(Value::as_str);
+            self.finish != Some(Finish::MaxTokens)
+                || signature.map_or(!needs_one, |it| !it.is_empty())
+        });
+        if !self.replay.details.is_empty() || !self.replay.call_extras.is_empty() {
+            chunks.push_back(std::mem::take(&mut self.replay).into());
         }
-        let data =
-            (self.replay != Replay::default()).then(|| serde_json::to_value(&self.replay).ok());
-        let opaque = data.flatten().map(|data| Opaque { format: Replay::FORMAT.into(), data });
-        chunks.extend(opaque.map(Chunk::Opaque).into_iter().chain(self.finish.map(Chunk::Finish)));
+        chunks.extend(self.finish.map(Chunk::Finish));
+    }
+}
+
+impl From<Replay> for Chunk {
+    fn from(replay: Replay) -> Self {
+        Self::Opaque(Opaque { format: Replay::FORMAT.into(), data: serde_json::json!(replay) })
     }
 }
 
@@ -176,7 +192,7 @@ impl Reader {
         if let Some(text) = said(delta.reasoning_content) {
             chunks.push_back(Chunk::Reasoning(text));
         } else if let Some(text) = said(delta.reasoning) {
-            self.replay.field = ReasoningField::Reasoning;
+            self.note_field(ReasoningField::Reasoning, chunks);
             chunks.push_back(Chunk::Reasoning(text));
         }
         for detail in delta.reasoning_details.unwrap_or_default() {
@@ -186,7 +202,7 @@ impl Reader {
             Some(TextOr::Parts(parts)) => {
                 for Part { text, thinking } in parts {
                     for thought in thinking.into_iter().flatten() {
-                        self.replay.field = ReasoningField::None;
+                        self.note_field(ReasoningField::None, chunks);
                         chunks.extend(thought.text.map(Chunk::Reasoning));
                     }
                     chunks.extend(text.map(Chunk::Text));
@@ -202,6 +218,13 @@ impl Reader {
             chunks.push_back(self.read_call(call)?);
         }
         Ok(())
+    }
+
+    /// It is said at once, since a reply that is cancelled goes back too.
+    fn note_field(&mut self, field: ReasoningField, chunks: &mut Chunks) {
+        if std::mem::replace(&mut self.replay.field, field) != field {
+            chunks.push_back(Replay { field, ..Replay::default() }.into());
+        }
     }
 
     /// Pieces of one detail share its index and type. Their texts join, and other fields fill in.

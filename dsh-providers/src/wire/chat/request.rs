@@ -18,7 +18,11 @@ impl encode::Encoder for Encoder {
     fn head(header: &RequestHeader, target: Target<'_>) -> Result<Value, Failure> {
         let (settings, model) = (&header.settings, target.model.model());
         let mut effort = settings.reasoning_effort.as_deref();
-        let thinking_off = effort.take_if(|it| target.has(Quirk::ThinkingSwitch) && *it == "none");
+        // These think by default, and then refuse to be made to call a tool.
+        let forced = encode::tool_choice(header).is_some_and(|choice| *choice != ToolChoice::None);
+        let thinking_off =
+            target.has(Quirk::ThinkingSwitch) && effort.map_or(forced, |it| it == "none");
+        effort.take_if(|_| thinking_off);
         let limit = if target.has(Quirk::CompletionTokens) {
             "max_completion_tokens"
         } else {
@@ -49,7 +53,7 @@ impl encode::Encoder for Encoder {
             limit: settings.max_tokens,
             "stop": listed(settings.stop.clone()),
             "reasoning_effort": effort,
-            "thinking": thinking_off.map(|_| json!({ "type": "disabled" })),
+            "thinking": thinking_off.then(|| json!({ "type": "disabled" })),
             "tools": listed(tools),
             "tool_choice": choice,
             "response_format": format,
@@ -76,8 +80,11 @@ impl encode::Encoder for Encoder {
     fn reply(out: &mut Pieces, message: &Message, calls: &[WireCall<'_>], target: Target<'_>) {
         let text = Some(message.text()).filter(|text| !is_blank(text));
         let mut wire = WireMessage::new("assistant", text.map(|text| Content::Text(text.into())));
-        let replay =
-            message.content.iter().find_map(|it| target.opaque(message, Some(it), Replay::FORMAT));
+        let replay = message
+            .content
+            .iter()
+            .rev()
+            .find_map(|it| target.opaque(message, Some(it), Replay::FORMAT));
         let Replay { field, details, call_extras } =
             replay.and_then(|data| Replay::deserialize(data).ok()).unwrap_or_default();
         let reasoning =

@@ -61,7 +61,7 @@ impl encode::Encoder for Encoder {
         for input in content {
             let data = match *input {
                 Input::Text(text) => Data::Text(text),
-                Input::Url(file_uri) => Data::File { file_uri },
+                Input::Url(file_uri) => Data::File { file_uri, mime_type: image_type(file_uri) },
                 Input::Inline { media_type, data } => Data::Inline { mime_type: media_type, data },
             };
             out.push_in(USER, &data);
@@ -139,7 +139,7 @@ enum Data<'a> {
     #[serde(rename = "inlineData")]
     Inline { mime_type: &'a str, data: &'a str },
     #[serde(rename = "fileData")]
-    File { file_uri: &'a str },
+    File { file_uri: &'a str, mime_type: &'static str },
     #[serde(rename = "functionCall")]
     Call {
         id: &'a str,
@@ -149,6 +149,13 @@ enum Data<'a> {
     },
     #[serde(rename = "functionResponse")]
     Response { id: &'a str, name: &'a str, response: Outcome<'a> },
+}
+
+/// An address needs a type here. One that doesn't show it is taken for a photo.
+fn image_type(url: &str) -> &'static str {
+    let path = url.split(['?', '#']).next().unwrap_or_default().to_ascii_lowercase();
+    let types = ["image/png", "image/webp", "image/gif", "image/heic", "image/heif"];
+    types.into_iter().find(|it| path.ends_with(&it.replace("image/", "."))).unwrap_or("image/jpeg")
 }
 
 /// Raw JSON doesn't survive `flatten`.

@@ -70,7 +70,7 @@ impl encode::Encoder for Encoder {
 
     fn reply(out: &mut Pieces, message: &Message, calls: &[WireCall<'_>], target: Target<'_>) {
         let own = |at: usize, format| target.opaque(message, message.content.get(at), format);
-        let item_ids = (0..message.content.len()).rev().find_map(|at| own(at, CALL_ITEMS));
+        let mut item_ids = (0..message.content.len()).rev().find_map(|at| own(at, CALL_ITEMS));
         let mut calls = calls.iter().enumerate();
         // A reasoning item is refused without the item that followed it.
         let mut reasoning = Vec::new();
@@ -86,6 +86,10 @@ impl encode::Encoder for Encoder {
                     let id = item_ids.and_then(|ids| ids[position].as_str());
                     let (call_id, name, arguments) = (&call.id, call.name, call.arguments.get());
                     out.push(&Item::FunctionCall { id, call_id, name, arguments });
+                }
+                // Reasoning that led to an empty message goes with it, and so must the ids that refer to it.
+                _ if own(at, MESSAGE).is_some() && !reasoning.is_empty() => {
+                    (reasoning, item_ids) = (Vec::new(), None);
                 }
                 _ => reasoning.extend(own(at, REASONING)),
             }
