@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dsh_session::{ErrorCode, Failure, LogEvent, Message, Projection, Record, Settings, Source};
+use dsh_session::{ErrorCode, Failure, LogEvent, Message, Projection, Record, Settings};
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -79,7 +79,7 @@ pub(crate) fn repair_request(problem: &str) -> Message {
 }
 
 pub(crate) fn is_repair(message: &Message) -> bool {
-    matches!(&message.source, Source::Plugin { plugin } if plugin == REPAIR)
+    message.is_context_from(REPAIR)
 }
 
 /// The latest turn's last reply, and how many repairs it has asked for.

@@ -18,7 +18,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use cordis::{Config, Context, Effect, KernelError, Registry, Result};
-use dsh_session::{Message, Settings, Source, ToolSchema};
+use dsh_session::{Message, Settings, ToolSchema};
 use serde::Deserialize;
 
 use crate::LocalAgent;
@@ -269,5 +269,5 @@ impl SystemPrompt {
 }
 
 pub(crate) fn states_facts(message: &Message) -> bool {
-    matches!(&message.source, Source::Plugin { plugin } if plugin == FACTS)
+    message.is_context_from(FACTS)
 }

@@ -222,6 +222,11 @@ impl Message {
         Self::new(Role::User, Source::Plugin { plugin: plugin.into() }, vec![content.into()])
     }
 
+    /// Whether it is [context](Self::context) from `plugin`.
+    pub fn is_context_from(&self, plugin: &str) -> bool {
+        matches!(&self.source, Source::Plugin { plugin: its } if its == plugin)
+    }
+
     /// A reply of `model`.
     pub fn assistant(model: ModelName, content: Vec<Block>) -> Self {
         Self::new(Role::Assistant, Source::Model { model }, content)

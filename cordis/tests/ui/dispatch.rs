@@ -27,7 +27,7 @@ fn serial_an_emit_event(ctx: Context) {
 }
 
 fn waterfall_an_emit_event(ctx: Context) {
-    let _ = ctx.waterfall(Ping, |_| async { todo!() });
+    let _ = ctx.waterfall(Ping, |_| async { Ok(()) });
 }
 
 fn emit_what_is_no_event(ctx: Context) {

@@ -166,17 +166,10 @@ impl Tracker {
 
     fn in_turn(&mut self, event: &LogEvent) -> Option<RunEvent> {
         let outcome = &mut self.outcome;
+        outcome.usage += event.usage().unwrap_or_default();
         match event {
             LogEvent::StepStart(_) => outcome.steps += 1,
-            LogEvent::SideReply(reply) => outcome.usage += reply.usage,
-            LogEvent::RequestError(failed) => outcome.usage += failed.usage,
-            LogEvent::AssistantMessage(reply) => {
-                outcome.reply = Some(reply.message.clone());
-                // A committed side reply was counted when it arrived.
-                if let RequestId::Step(_) = reply.request {
-                    outcome.usage += reply.usage;
-                }
-            }
+            LogEvent::AssistantMessage(reply) => outcome.reply = Some(reply.message.clone()),
             LogEvent::InboxRemoved(removed)
                 if removed.why == Removal::Refused && removed.ids.contains(&outcome.prompt) =>
             {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::AddAssign;
 use std::time::Duration;
 
-use dsh_session::{CustomEvent, Log, LogEvent, RequestId, Usage, Usd};
+use dsh_session::{CustomEvent, Log, LogEvent, Usage, Usd};
 use serde::{Deserialize, Serialize};
 
 /// An amount of all that a [`Budget`](super::Budget) can cap.
@@ -88,14 +88,6 @@ impl Meter {
                     continue;
                 }
                 LogEvent::StepStart(_) => Spend::STEP,
-                // A committed side reply was counted when it arrived.
-                LogEvent::AssistantMessage(it) if matches!(it.request, RequestId::Side(_)) => {
-                    continue;
-                }
-                LogEvent::AssistantMessage(reply) | LogEvent::SideReply(reply) => {
-                    reply.usage.into()
-                }
-                LogEvent::RequestError(failed) => failed.usage.into(),
                 other => match other.decode() {
                     Some(Ok(Charge { spend, child: None })) => spend,
                     Some(Ok(Charge { spend, child: Some(child) })) => {
@@ -104,7 +96,7 @@ impl Meter {
                         *known += more;
                         more
                     }
-                    _ => continue,
+                    _ => other.usage().unwrap_or_default().into(),
                 },
             };
             self.turn += spend;

@@ -87,7 +87,7 @@ async fn own_header(Job { agent, trigger, .. }: &Job) -> Result<RequestHeader> {
 const SOURCE: &str = "compaction";
 
 fn is_summary(message: &Message) -> bool {
-    matches!(&message.source, Source::Plugin { plugin } if plugin == SOURCE)
+    message.is_context_from(SOURCE)
 }
 
 /// The position after the model's last reply.

@@ -16,7 +16,7 @@ use dsh_core::model::{Chunk, ChunkStream};
 use dsh_core::session::{ErrorCode, Failure};
 use events::Events;
 use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderValue};
-use reqwest::{Method, Request, Response, Url};
+use reqwest::{Response, Url};
 use serde_json::Value;
 
 use crate::Protocol;
@@ -127,14 +127,9 @@ impl Endpoint {
         }
         let client =
             self.route.clients.for_url(&self.url).map_err(|error| self.unreachable(error))?;
-        let request = client.request(Method::POST, self.url.clone());
-        let request: Request = request
-            .headers(self.headers()?)
-            .body(reqwest::Body::wrap(body))
-            .build()
-            .map_err(|error| self.unreachable(&error))?;
-        let mut response =
-            client.execute(request).await.map_err(|error| self.unreachable(&error))?;
+        let request =
+            client.post(self.url.clone()).headers(self.headers()?).body(reqwest::Body::wrap(body));
+        let mut response = request.send().await.map_err(|error| self.unreachable(&error))?;
         if response.status().is_success() {
             return Ok(response);
         }

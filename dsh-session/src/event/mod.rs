@@ -37,7 +37,7 @@ pub use turn::{
     TurnResume, TurnStart,
 };
 
-use crate::Message;
+use crate::{Message, RequestId, Usage};
 
 macro_rules! log_events {
     ($($(#[$doc:meta])* $variant:ident($payload:ty) = $kind:literal,)*) => {
@@ -151,6 +151,16 @@ impl LogEvent {
     pub fn custom<E: CustomEvent>(event: &E) -> serde_json::Result<Self> {
         let data = serde_json::value::to_raw_value(event)?;
         Ok(Self::Custom(Custom { kind: E::TYPE.into(), data }))
+    }
+
+    /// What an attempt used, if this event ends one. A committed side reply was counted when it arrived.
+    pub fn usage(&self) -> Option<Usage> {
+        match self {
+            Self::AssistantMessage(reply) if matches!(reply.request, RequestId::Side(_)) => None,
+            Self::AssistantMessage(reply) | Self::SideReply(reply) => Some(reply.usage),
+            Self::RequestError(failed) => Some(failed.usage),
+            _ => None,
+        }
     }
 
     /// The plugin's event, if this is of its type. The inner error is for data that doesn't fit `E`.
