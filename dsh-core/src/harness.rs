@@ -64,7 +64,8 @@ impl Harness {
             plugins::default_loop.named("default_loop"),
             Retries::default().named("retry"),
             IdleTimeout::default().named("idle_timeout"),
-            plugins::memory_ledger.named("ledger").provides::<dyn Ledger>(),
+            plugins::storage.named("storage").provides::<dyn crate::storage::Storage>(),
+            plugins::ledger.named("ledger").provides::<dyn Ledger>(),
         ];
         HarnessBuilder {
             plugins: base.into(),
@@ -157,7 +158,8 @@ impl Harness {
     }
 
     /// Disposes the agents of `owner`, and removes all their sessions, with forks, children, spilled
-    /// output and attachments. Returns how many sessions there were.
+    /// output and attachments, and their [tables](crate::storage::Table::of) and spending. Returns how many
+    /// sessions there were.
     ///
     /// # Errors
     /// If the store fails, or another process has one open. The rest is removed; erase again later.
@@ -195,7 +197,7 @@ type Extension = Arc<dyn Fn(&Context) -> Context + Send + Sync>;
 ///
 /// It begins with the [base plugins](plugins) under these names: `sessions`, `models`, `tools`,
 /// `system_prompt`, `loops`, `agents`, `store` (in memory), `default_loop`, [`retry`](Retries),
-/// [`idle_timeout`](IdleTimeout) and `ledger` (in memory).
+/// [`idle_timeout`](IdleTimeout), [`storage`](crate::storage) and `ledger`.
 #[must_use = "nothing runs until `start` is awaited"]
 pub struct HarnessBuilder {
     plugins: Vec<BoxPlugin>,

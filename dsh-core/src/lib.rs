@@ -40,6 +40,7 @@ mod error;
 mod harness;
 pub mod model;
 mod output;
+pub mod storage;
 pub mod system_prompt;
 #[cfg(feature = "scripted-model")]
 pub mod testing;
@@ -98,8 +99,9 @@ pub mod plugins {
     pub use dsh_session::{jsonl_store, memory_store, sessions};
 
     pub use crate::agent::agents;
-    pub use crate::budget::memory_ledger;
+    pub use crate::budget::ledger;
     pub use crate::model::models;
+    pub use crate::storage::storage;
     pub use crate::system_prompt::system_prompt;
     pub use crate::tool::tools;
     pub use crate::trace::trace_content;

@@ -11,7 +11,8 @@ use crate::event::Attachment;
 use crate::log::check_json;
 use crate::session::unix_millis;
 use crate::store::{
-    Filter, JsonlStore, LogWriter, MemoryStore, PAGE, Page, SessionInfo, SessionStore, StoreError,
+    Domain, Filter, JsonlStore, LogWriter, MemoryStore, PAGE, Page, SessionInfo, SessionStore,
+    Storage, StoreError,
 };
 use crate::{
     ForkPoint, Log, LogError, LogEvent, Owner, Record, Session, SessionHeader, SessionId,
@@ -337,14 +338,19 @@ impl Sessions {
         self.with_store(ctx, |store| store.delete(id.clone())).await
     }
 
-    /// Removes every session of `owner`, and so their forks, children and attachments. Returns how many
-    /// there were.
+    /// Removes every session of `owner`, and so their forks, children and attachments, and what the store's
+    /// [storage](Self::storage) has of theirs. Returns how many sessions there were.
     ///
     /// # Errors
     /// [`StoreError::Locked`] if one has a writer. The others are removed; close it, and erase again.
     pub async fn erase(&self, ctx: &Context, owner: &Owner) -> Result<u64, StoreError> {
         check_owner(owner)?;
         self.with_store(ctx, |store| store.erase(owner.clone())).await
+    }
+
+    /// The storage of whichever store is registered for `ctx` at the time of each call.
+    pub fn storage(&self, ctx: &Context) -> Arc<dyn Storage> {
+        Arc::new(CurrentStorage(self.clone(), ctx.clone()))
     }
 
     async fn with_store<T>(
@@ -355,6 +361,29 @@ impl Sessions {
         let store = self.stores.get(ctx, STORE).ok_or(StoreError::NoStore)?;
         let lease = store.lease().ok_or(StoreError::NoStore)?;
         lease.run(operation(&**store)).await.map_err(StoreError::other)?
+    }
+}
+
+struct CurrentStorage(Sessions, Context);
+
+#[async_trait::async_trait]
+impl Storage for CurrentStorage {
+    async fn get(&self, domain: Domain, key: String) -> Result<Option<String>, StoreError> {
+        self.0.with_store(&self.1, |store| store.get(domain, key)).await
+    }
+
+    async fn swap(
+        &self,
+        domain: Domain,
+        key: String,
+        old: Option<String>,
+        new: Option<String>,
+    ) -> Result<bool, StoreError> {
+        self.0.with_store(&self.1, |store| store.swap(domain, key, old, new)).await
+    }
+
+    async fn keys(&self, domain: Domain) -> Result<Vec<String>, StoreError> {
+        self.0.with_store(&self.1, |store| store.keys(domain)).await
     }
 }
 

@@ -1,12 +1,14 @@
 //! Where shared budgets are counted.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use cordis::{Context, Result};
+use cordis::{Context, Inject, Result};
+use futures_channel::oneshot;
 use parking_lot::Mutex;
 
 use super::Spend;
+use crate::storage::{Storage, Table};
+use crate::tool::name::stable_hash;
 
 /// The accounts of the budgets that sessions [share](super::Budget::per_key). While it is missing or
 /// fails, their requests fail.
@@ -17,25 +19,70 @@ pub trait Ledger {
     async fn add(&self, account: &str, spend: Spend) -> Result<Spend>;
 }
 
-#[derive(Default)]
-struct MemoryLedger(Mutex<HashMap<String, Spend>>);
+struct StoredLedger {
+    totals: Table<Spend>,
+    /// Accounts share these by the hash of their names.
+    queues: [Queue; 16],
+}
 
-#[cordis::service]
-impl Ledger for MemoryLedger {
-    async fn add(&self, account: &str, spend: Spend) -> Result<Spend> {
-        let mut accounts = self.0.lock();
-        let total = accounts.entry(account.to_owned()).or_default();
-        *total += spend;
-        Ok(*total)
+/// Charges that come while one is written are written together next, so a busy account costs few syncs.
+#[derive(Default)]
+struct Queue {
+    waiting: Mutex<Vec<Payment>>,
+    writing: async_lock::Mutex<()>,
+}
+
+struct Payment {
+    account: String,
+    spend: Spend,
+    total: oneshot::Sender<Result<Spend>>,
+}
+
+impl StoredLedger {
+    fn table(&self, account: &str) -> Table<Spend> {
+        self.totals.clone().of(account.strip_prefix("owner:").map(Into::into))
+    }
+
+    async fn write(&self, account: &str, payments: Vec<Payment>) {
+        let mut before = Spend::NOTHING;
+        let add = |total: &mut Spend| {
+            before = *total;
+            payments.iter().for_each(|payment| *total += payment.spend);
+        };
+        let written = self.table(account).update(account, add).await;
+        for Payment { spend, total, .. } in payments {
+            before += spend;
+            total.send(written.clone().map(|_| before)).ok();
+        }
     }
 }
 
-/// Plugin: provides a [`Ledger`] in memory, which counts from the start of this process. It is the base
-/// plugin `ledger`.
+#[cordis::service]
+impl Ledger for StoredLedger {
+    async fn add(&self, account: &str, spend: Spend) -> Result<Spend> {
+        if spend == Spend::NOTHING {
+            return Ok(self.table(account).get(account).await?.unwrap_or_default());
+        }
+        let queue = &self.queues[stable_hash(account) as usize % self.queues.len()];
+        let (sender, mut total) = oneshot::channel();
+        queue.waiting.lock().push(Payment { account: account.into(), spend, total: sender });
+        let _turn = queue.writing.lock().await;
+        if let Some(total) = total.try_recv()? {
+            return total;
+        }
+        let payments = queue.waiting.lock().extract_if(.., |it| it.account == account).collect();
+        self.write(account, payments).await;
+        total.await?
+    }
+}
+
+/// Plugin: provides a [`Ledger`] in the harness's [storage](crate::storage). It is the base plugin
+/// `ledger`.
 ///
 /// # Errors
 /// If the service is provided already.
-pub async fn memory_ledger(ctx: Context) -> Result<()> {
-    ctx.provide::<dyn Ledger>(Arc::new(MemoryLedger::default()))?;
+pub async fn ledger(ctx: Context, storage: Inject<dyn Storage>) -> Result<()> {
+    let totals = Table::new(storage.0, "ledger");
+    ctx.provide::<dyn Ledger>(Arc::new(StoredLedger { totals, queues: Default::default() }))?;
     Ok(())
 }

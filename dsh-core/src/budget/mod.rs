@@ -27,7 +27,7 @@ use std::time::Duration;
 
 use cordis::{Context, Plugin, Result};
 use dsh_session::Usd;
-pub use ledger::{Ledger, memory_ledger};
+pub use ledger::{Ledger, ledger};
 pub use meter::{Charge, Spend};
 use parking_lot::Mutex;
 

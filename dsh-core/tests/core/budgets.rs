@@ -241,7 +241,7 @@ async fn a_budget_holds_through_a_crash_anywhere() {
 }
 
 /// A ledger whose changes count at once, and which answers after a while.
-struct Slow(Arc<dyn Ledger>, Duration);
+struct Slow(Arc<dyn Ledger>, Duration, #[allow(dead_code, reason = "it has the store")] Harness);
 
 #[cordis::service]
 impl Ledger for Slow {
@@ -256,8 +256,9 @@ async fn with_slow_ledger(
     model: ScriptedModel,
     seconds: u64,
 ) -> Result<(Harness, Arc<dyn Ledger>)> {
-    let ledger = start(&model).await?.context().get::<dyn Ledger>().ok_or("no ledger")?;
-    let slow = Arc::new(Slow(ledger.clone(), Duration::from_secs(seconds)));
+    let keeper = start(&model).await?;
+    let ledger = keeper.context().get::<dyn Ledger>().ok_or("no ledger")?;
+    let slow = Arc::new(Slow(ledger.clone(), Duration::from_secs(seconds), keeper));
     Ok((
         Harness::builder()
             .without("ledger")

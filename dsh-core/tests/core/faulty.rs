@@ -5,7 +5,7 @@ use std::sync::Arc;
 use dsh_core::cordis::BoxPlugin;
 use dsh_core::prelude::*;
 use dsh_core::session::store::{
-    Filter, LogWriter, MemoryStore, SessionInfo, SessionStore, StoreError,
+    Domain, Filter, LogWriter, MemoryStore, SessionInfo, SessionStore, Storage, StoreError,
 };
 use dsh_core::session::{Owner, Record, SessionHeader, SessionId, SessionState, Sessions};
 
@@ -96,6 +96,27 @@ impl SessionStore for Faulty<MemoryStore> {
 
     async fn erase(&self, owner: Owner) -> Stored<u64> {
         self.inner.erase(owner).await
+    }
+}
+
+#[cordis::service]
+impl Storage for Faulty<MemoryStore> {
+    async fn get(&self, domain: Domain, key: String) -> Stored<Option<String>> {
+        self.inner.get(domain, key).await
+    }
+
+    async fn swap(
+        &self,
+        domain: Domain,
+        key: String,
+        old: Option<String>,
+        new: Option<String>,
+    ) -> Stored<bool> {
+        self.inner.swap(domain, key, old, new).await
+    }
+
+    async fn keys(&self, domain: Domain) -> Stored<Vec<String>> {
+        self.inner.keys(domain).await
     }
 }
 

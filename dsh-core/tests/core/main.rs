@@ -25,6 +25,7 @@ mod retries;
 mod runs;
 mod safety;
 mod side_requests;
+mod storage;
 mod store_failures;
 mod stress;
 mod support;

@@ -6,8 +6,8 @@
 
 use std::sync::Arc;
 
-use dsh_core::session::store::{Filter, SessionInfo, StoreError};
-use dsh_core::session::{Record, SessionHeader, SessionId, SessionState};
+use dsh_core::session::store::{Domain, Filter, SessionInfo, StoreError};
+use dsh_core::session::{Owner, Record, SessionHeader, SessionId, SessionState};
 use serde::Serialize;
 
 pub(super) const CREATE_VERSION: &str =
@@ -47,6 +47,57 @@ pub(super) const DELETE_PARTS: &str = "DELETE FROM dsh_parts WHERE session = $1 
 pub(super) const DELETE_UNCOVERED: &str = "
     DELETE FROM dsh_events
     WHERE log = $1 AND seq >= (SELECT COALESCE(MAX(upto), 0) FROM dsh_parts WHERE log = $1)";
+
+pub(super) const ERASE_VALUES: &str = "DELETE FROM dsh_values WHERE owner = $1";
+
+/// The column `owner` of `dsh_values`, which as a part of its key can't be null.
+pub(super) fn holder(owner: Option<&Owner>) -> String {
+    owner.map(|owner| format!("owner:{owner}")).unwrap_or_default()
+}
+
+/// A statement on `dsh_values` that returns one column of text.
+pub(super) struct Values {
+    pub(super) sql: String,
+    pub(super) parameters: Vec<String>,
+}
+
+impl Values {
+    const ONE: &str = "owner = $1 AND domain = $2 AND key = $3";
+
+    fn new(sql: String, domain: Domain, more: impl IntoIterator<Item = String>) -> Self {
+        let first = [holder(domain.owner.as_ref()), domain.name];
+        Self { sql, parameters: first.into_iter().chain(more).collect() }
+    }
+
+    pub(super) fn get(domain: Domain, key: String) -> Self {
+        Self::new(format!("SELECT value FROM dsh_values WHERE {}", Self::ONE), domain, [key])
+    }
+
+    pub(super) fn keys(domain: Domain) -> Self {
+        Self::new("SELECT key FROM dsh_values WHERE owner = $1 AND domain = $2".into(), domain, [])
+    }
+
+    /// Returns a row if the value was `old`.
+    pub(super) fn swap(
+        domain: Domain,
+        key: String,
+        old: Option<String>,
+        new: Option<String>,
+    ) -> Self {
+        let one = Self::ONE;
+        let sql = match (&old, &new) {
+            (None, None) => format!("SELECT 'none' WHERE NOT EXISTS (SELECT 1 FROM dsh_values WHERE {one})"),
+            (None, Some(_)) => {
+                "INSERT INTO dsh_values VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING RETURNING key".into()
+            }
+            (Some(_), None) => format!("DELETE FROM dsh_values WHERE {one} AND value = $4 RETURNING key"),
+            (Some(_), Some(_)) => {
+                format!("UPDATE dsh_values SET value = $5 WHERE {one} AND value = $4 RETURNING key")
+            }
+        };
+        Self::new(sql, domain, [key].into_iter().chain(old).chain(new))
+    }
+}
 
 /// The migrations that a database at `version` has yet to get, each with the version that it leads to.
 pub(super) fn pending<'a>(

@@ -30,3 +30,11 @@ CREATE TABLE dsh_events (
     whole TEXT,
     PRIMARY KEY (log, seq)
 ) STRICT;
+
+CREATE TABLE dsh_values (
+    owner TEXT NOT NULL,
+    domain TEXT NOT NULL,
+    key TEXT NOT NULL,
+    value TEXT NOT NULL,
+    PRIMARY KEY (owner, domain, key)
+) STRICT;

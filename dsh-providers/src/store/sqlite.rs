@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use dsh_core::cordis::{self, BoxPlugin, Context, Inject, IntoPlugin};
 use dsh_core::session::store::{
-    FileLock, Filter, LogWriter, SessionInfo, SessionStore, StoreError,
+    Domain, FileLock, Filter, LogWriter, SessionInfo, SessionStore, Storage, StoreError,
 };
 use dsh_core::session::{Owner, Record, SessionHeader, SessionId, SessionState, Sessions};
 use rusqlite::TransactionBehavior::Immediate;
 use rusqlite::{Connection, Params, Row};
 use tokio::sync::Mutex;
 
-use super::sql::{self, Listing, int};
+use super::sql::{self, Listing, Values, int};
 
 const MIGRATIONS: &[&str] = &[include_str!("sqlite-1.sql")];
 
@@ -353,8 +353,35 @@ impl SessionStore for SqliteStore {
     }
 
     async fn erase(&self, owner: Owner) -> Result<u64, StoreError> {
+        let holder = sql::holder(Some(&owner));
+        self.change(|_, db| execute(db, sql::ERASE_VALUES, [holder])).await?;
         self.remove(sql::OWNED, owner.to_string()).await
     }
+}
+
+#[cordis::service]
+impl Storage for SqliteStore {
+    async fn get(&self, domain: Domain, key: String) -> Result<Option<String>, StoreError> {
+        Ok(self.look(|db| texts(db, Values::get(domain, key))).await?.pop())
+    }
+
+    async fn swap(
+        &self,
+        domain: Domain,
+        key: String,
+        old: Option<String>,
+        new: Option<String>,
+    ) -> Result<bool, StoreError> {
+        Ok(!self.change(|_, db| texts(db, Values::swap(domain, key, old, new))).await?.is_empty())
+    }
+
+    async fn keys(&self, domain: Domain) -> Result<Vec<String>, StoreError> {
+        self.look(|db| texts(db, Values::keys(domain))).await
+    }
+}
+
+fn texts(db: &Connection, Values { sql, parameters }: Values) -> Result<Vec<String>, Failed> {
+    rows(db, &sql, rusqlite::params_from_iter(parameters), |row| Ok(row.get(0)?))
 }
 
 /// Returns the new session's key.

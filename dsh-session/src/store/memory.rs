@@ -5,16 +5,17 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Filter, LogWriter, SessionInfo, SessionStore, StoreError};
+use super::{Domain, Filter, LogWriter, SessionInfo, SessionStore, Storage, StoreError};
 use crate::shared_list::SharedList;
 use crate::{Owner, Record, SessionHeader, SessionId, SessionState};
 
 /// Keeps sessions in memory, until they are deleted or the last clone of the store is dropped.
 ///
 /// It shares records with the open sessions, so it costs one pointer for each.
-#[derive(Debug, Clone, Default)]
+#[derive(Clone, Default)]
 pub struct MemoryStore {
     sessions: Arc<Mutex<HashMap<SessionId, Arc<Mutex<Stored>>>>>,
+    values: Arc<Mutex<HashMap<Domain, HashMap<String, String>>>>,
 }
 
 struct Stored {
@@ -23,16 +24,16 @@ struct Stored {
     has_writer: bool,
 }
 
-impl fmt::Debug for Stored {
+impl fmt::Debug for MemoryStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.info.fmt(f)
+        f.debug_struct("MemoryStore").finish_non_exhaustive()
     }
 }
 
 struct Writer(Arc<Mutex<Stored>>);
 
 impl MemoryStore {
-    fn get(&self, id: &SessionId) -> Result<Arc<Mutex<Stored>>, StoreError> {
+    fn find(&self, id: &SessionId) -> Result<Arc<Mutex<Stored>>, StoreError> {
         self.sessions.lock().get(id).cloned().ok_or_else(|| StoreError::NotFound(id.clone()))
     }
 
@@ -73,7 +74,7 @@ impl SessionStore for MemoryStore {
         header: Arc<SessionHeader>,
         state: SessionState,
     ) -> Result<Box<dyn LogWriter>, StoreError> {
-        let stored = self.get(&source.id)?;
+        let stored = self.find(&source.id)?;
         let stored = stored.lock();
         stored.info.check_source(&source, &header)?;
         let mut records = stored.records.clone();
@@ -101,7 +102,7 @@ impl SessionStore for MemoryStore {
     }
 
     async fn info(&self, id: SessionId) -> Result<SessionInfo, StoreError> {
-        Ok(self.get(&id)?.lock().info.clone())
+        Ok(self.find(&id)?.lock().info.clone())
     }
 
     async fn read_from(
@@ -110,13 +111,13 @@ impl SessionStore for MemoryStore {
         from: u64,
         limit: usize,
     ) -> Result<Vec<Arc<Record>>, StoreError> {
-        let records = self.get(&id)?.lock().records.clone();
+        let records = self.find(&id)?.lock().records.clone();
         let rest = records.range(usize::try_from(from).unwrap_or(usize::MAX)..usize::MAX);
         Ok(rest.take(limit).map(|it| it.without_content().unwrap_or_else(|| it.clone())).collect())
     }
 
     async fn record(&self, id: SessionId, seq: u64) -> Result<Option<Arc<Record>>, StoreError> {
-        Ok(self.get(&id)?.lock().records.get(usize::try_from(seq).unwrap_or(usize::MAX)).cloned())
+        Ok(self.find(&id)?.lock().records.get(usize::try_from(seq).unwrap_or(usize::MAX)).cloned())
     }
 
     async fn list(&self, filter: Filter) -> Result<Vec<SessionInfo>, StoreError> {
@@ -132,6 +133,7 @@ impl SessionStore for MemoryStore {
     }
 
     async fn erase(&self, owner: Owner) -> Result<u64, StoreError> {
+        self.values.lock().retain(|domain, _| domain.owner.as_ref() != Some(&owner));
         let (mut sessions, mut open) = (self.sessions.lock(), None);
         let erased = sessions.extract_if(|id, stored| {
             let stored = stored.lock();
@@ -143,6 +145,34 @@ impl SessionStore for MemoryStore {
         });
         let count = erased.count() as u64;
         open.map_or(Ok(count), |id| Err(StoreError::Locked(id)))
+    }
+}
+
+#[async_trait::async_trait]
+impl Storage for MemoryStore {
+    async fn get(&self, domain: Domain, key: String) -> Result<Option<String>, StoreError> {
+        Ok(self.values.lock().get(&domain).and_then(|values| values.get(&key).cloned()))
+    }
+
+    async fn swap(
+        &self,
+        domain: Domain,
+        key: String,
+        old: Option<String>,
+        new: Option<String>,
+    ) -> Result<bool, StoreError> {
+        let mut domains = self.values.lock();
+        let values = domains.entry(domain).or_default();
+        let found = values.get(&key) == old.as_ref();
+        if found {
+            values.remove(&key);
+            values.extend(new.map(|new| (key, new)));
+        }
+        Ok(found)
+    }
+
+    async fn keys(&self, domain: Domain) -> Result<Vec<String>, StoreError> {
+        Ok(self.values.lock().get(&domain).into_iter().flat_map(HashMap::keys).cloned().collect())
     }
 }
 

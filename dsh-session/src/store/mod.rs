@@ -4,6 +4,7 @@ mod file_lock;
 mod jsonl;
 mod listing;
 mod memory;
+mod storage;
 
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ pub use file_lock::FileLock;
 pub use jsonl::JsonlStore;
 pub use listing::{Cursor, Filter, Page, SessionInfo};
 pub use memory::MemoryStore;
+pub use storage::{Domain, Storage};
 
 use crate::{
     ErrorCode, Failure, Log, LogError, Owner, Record, SessionHeader, SessionId, SessionState,
@@ -26,7 +28,7 @@ pub(crate) const PAGE: usize = 4096;
 /// A method that names a session fails with [`StoreError::NotFound`] if there is none. Only
 /// [`writer`](Self::writer), [`delete`](Self::delete) and [`erase`](Self::erase) mind its writer.
 #[async_trait::async_trait]
-pub trait SessionStore: Send + Sync + 'static {
+pub trait SessionStore: Storage {
     /// Stores a session with no records, and returns its writer. Of two calls with one id, one
     /// fails with [`StoreError::Exists`].
     async fn create(&self, header: Arc<SessionHeader>) -> Result<Box<dyn LogWriter>, StoreError>;
@@ -93,8 +95,8 @@ pub trait SessionStore: Send + Sync + 'static {
     /// Removes a session that has no writer, and every record that no other session has.
     async fn delete(&self, id: SessionId) -> Result<(), StoreError>;
 
-    /// Deletes every session of `owner`, and returns how many there were. If one has a writer, it
-    /// deletes the others and fails with [`StoreError::Locked`].
+    /// Deletes every session and every [domain](Domain) of `owner`, and returns how many sessions there
+    /// were. If one has a writer, it deletes the rest and fails with [`StoreError::Locked`].
     async fn erase(&self, owner: Owner) -> Result<u64, StoreError>;
 }
 

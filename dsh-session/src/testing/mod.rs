@@ -15,6 +15,7 @@
 
 mod forks;
 mod listing;
+mod storage;
 mod writing;
 
 use std::fmt::Debug;
@@ -24,11 +25,13 @@ use std::sync::Arc;
 
 use cordis::{Context, Result, Root, Runtime};
 
+pub use storage::check_storage;
+
 use crate::store::{SessionStore, StoreError};
 use crate::{Log, Message, Record, Session, SessionHeader, SessionId, Sessions};
 
 /// Checks that a store keeps the promises of [`SessionStore`]: appends, cursors, following, one
-/// writer, forks, attachments, listing, deletion and erasure.
+/// writer, forks, attachments, listing, [storage](check_storage), deletion and erasure.
 ///
 /// `one` and `other` reach the same empty storage, as two processes would. `dump` gives every byte
 /// that the storage holds, in which nothing that was deleted or erased may be found.
@@ -76,6 +79,8 @@ pub async fn check_store(
         forks::erasure_leaves_nothing_of_an_owner(holds),
         forks::an_import_under_a_reused_id_is_another_session(holds),
         forks::an_erasure_that_succeeds_has_missed_no_fork,
+        storage::values_are_kept,
+        storage::erasure_takes_an_owners_values(holds),
     }
     for world in [a, b] {
         world.root.shutdown().await.ok();

@@ -9,7 +9,9 @@ use std::sync::Arc;
 
 use deadpool_postgres::{GenericClient, Hook, HookError, Manager, Object, Pool, PoolError};
 use dsh_core::cordis;
-use dsh_core::session::store::{Filter, LogWriter, SessionInfo, SessionStore, StoreError};
+use dsh_core::session::store::{
+    Domain, Filter, LogWriter, SessionInfo, SessionStore, Storage, StoreError,
+};
 use dsh_core::session::{Owner, Record, SessionHeader, SessionId, SessionState};
 use tokio::sync::Mutex;
 use tokio_postgres::types::ToSql;
@@ -18,7 +20,7 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 
 pub use options::{Postgres, postgres_store};
 
-use super::sql::{self, Listing, int};
+use super::sql::{self, Listing, Values, int};
 use presence::Presence;
 use writer::Writer;
 
@@ -241,6 +243,15 @@ impl PostgresStore {
         .await
     }
 
+    async fn texts(&self, Values { sql, parameters }: Values) -> Result<Vec<String>, StoreError> {
+        let parameters: Vec<_> = parameters.iter().map(|it| it as &(dyn ToSql + Sync)).collect();
+        self.in_time(async {
+            let rows = rows(&self.connection().await?, &sql, &parameters).await?;
+            rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
+        })
+        .await
+    }
+
     /// Removes the sessions that `query` finds, and returns as an erasure does.
     async fn remove(&self, query: &str, by: &str) -> Result<u64, Failed> {
         let mut db = self.in_time(self.connection()).await?;
@@ -359,6 +370,29 @@ impl SessionStore for PostgresStore {
     }
 
     async fn erase(&self, owner: Owner) -> Result<u64, StoreError> {
+        let parameters = vec![sql::holder(Some(&owner))];
+        self.texts(Values { sql: sql::ERASE_VALUES.into(), parameters }).await?;
         self.remove(sql::OWNED, owner.as_str()).await.map_err(|Failed(error)| error)
+    }
+}
+
+#[cordis::service]
+impl Storage for PostgresStore {
+    async fn get(&self, domain: Domain, key: String) -> Result<Option<String>, StoreError> {
+        Ok(self.texts(Values::get(domain, key)).await?.pop())
+    }
+
+    async fn swap(
+        &self,
+        domain: Domain,
+        key: String,
+        old: Option<String>,
+        new: Option<String>,
+    ) -> Result<bool, StoreError> {
+        Ok(!self.texts(Values::swap(domain, key, old, new)).await?.is_empty())
+    }
+
+    async fn keys(&self, domain: Domain) -> Result<Vec<String>, StoreError> {
+        self.texts(Values::keys(domain)).await
     }
 }

@@ -34,3 +34,11 @@ CREATE TABLE dsh_events (
     whole TEXT,
     PRIMARY KEY (log, seq)
 );
+
+CREATE TABLE dsh_values (
+    owner TEXT COLLATE "C" NOT NULL,
+    domain TEXT COLLATE "C" NOT NULL,
+    key TEXT COLLATE "C" NOT NULL,
+    value TEXT NOT NULL,
+    PRIMARY KEY (owner, domain, key)
+);

@@ -3,6 +3,7 @@ mod files;
 mod forks;
 mod format;
 mod reading;
+mod values;
 mod writer;
 
 use std::fmt;
@@ -220,7 +221,7 @@ impl JsonlStore {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(0),
             lock => lock.map_err(failed_at(&self.folder))?,
         };
-        let (mut erased, mut outcome) = (0, Ok(()));
+        let (mut erased, mut outcome) = (0, self.erase_values(owner));
         for read in self.headers()? {
             // A file that can't be read may be the owner's, so the erasure is not known to be whole.
             let removed = read.and_then(|(path, header)| {
