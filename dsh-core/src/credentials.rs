@@ -37,6 +37,10 @@ pub trait Credentials {
 pub struct Secret(SecretString);
 
 impl Secret {
+    pub(crate) fn exact(text: &str) -> Self {
+        Self(text.into())
+    }
+
     /// The text.
     pub fn expose(&self) -> &str {
         self.0.expose_secret()

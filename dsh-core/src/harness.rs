@@ -65,6 +65,9 @@ impl Harness {
             Retries::default().named("retry"),
             IdleTimeout::default().named("idle_timeout"),
             plugins::storage.named("storage").provides::<dyn crate::storage::Storage>(),
+            plugins::settings.named("settings").provides::<crate::settings::PluginSettings>(),
+            plugins::sandbox.named("sandbox").provides::<crate::sandbox::Sandbox>(),
+            plugins::jobs.named("jobs").provides::<crate::jobs::Jobs>(),
             plugins::ledger.named("ledger").provides::<dyn Ledger>(),
         ];
         HarnessBuilder {
@@ -197,7 +200,8 @@ type Extension = Arc<dyn Fn(&Context) -> Context + Send + Sync>;
 ///
 /// It begins with the [base plugins](plugins) under these names: `sessions`, `models`, `tools`,
 /// `system_prompt`, `loops`, `agents`, `store` (in memory), `default_loop`, [`retry`](Retries),
-/// [`idle_timeout`](IdleTimeout), [`storage`](crate::storage) and `ledger`.
+/// [`idle_timeout`](IdleTimeout), [`storage`](crate::storage), [`settings`](crate::settings),
+/// [`sandbox`](crate::sandbox), [`jobs`](crate::jobs) and `ledger`.
 #[must_use = "nothing runs until `start` is awaited"]
 pub struct HarnessBuilder {
     plugins: Vec<BoxPlugin>,

@@ -29,6 +29,8 @@
 //! | get a value of your own type | [`Run::typed`] |
 //! | cap what agents spend | [`budget`] |
 //! | connect a model, or change how it is retried | [`model`] |
+//! | use files and commands from a tool | [`sandbox`], [`world`], [`jobs`] |
+//! | keep a plugin's own state | [`storage`], [`settings`] |
 //! | read or extend the log | [`session`] |
 //! | write any other plugin | [`cordis`] |
 
@@ -38,8 +40,12 @@ pub mod compaction;
 pub mod credentials;
 mod error;
 mod harness;
+pub mod jobs;
+pub mod lsp;
 pub mod model;
 mod output;
+pub mod sandbox;
+pub mod settings;
 pub mod storage;
 pub mod system_prompt;
 #[cfg(feature = "scripted-model")]
@@ -47,6 +53,8 @@ pub mod testing;
 pub mod tool;
 mod trace;
 pub mod turn;
+pub mod web;
+pub mod world;
 
 pub use agent::{Agent, LocalAgent, Outcome, Preset, Prompt, PromptValue, Run, RunEvent};
 pub use cordis::{self, Error, Result};
@@ -100,7 +108,10 @@ pub mod plugins {
 
     pub use crate::agent::agents;
     pub use crate::budget::ledger;
+    pub use crate::jobs::jobs;
     pub use crate::model::models;
+    pub use crate::sandbox::sandbox;
+    pub use crate::settings::settings;
     pub use crate::storage::storage;
     pub use crate::system_prompt::system_prompt;
     pub use crate::tool::tools;

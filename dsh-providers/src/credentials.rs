@@ -7,15 +7,28 @@ use std::sync::Arc;
 
 use dsh_core::cordis::{self, BoxPlugin, Context, IntoPlugin, Result, Runtime};
 use dsh_core::credentials::{Credentials, Secret};
+use dsh_core::sandbox::{Access, protect};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
-pub(crate) fn from_environment(name: &str) -> Option<Secret> {
+/// A secret of the [`Credentials`] that `ctx` sees, or of the environment if it sees none.
+pub(crate) async fn look_up(ctx: &Context, name: &str) -> Result<Option<Secret>> {
+    let found = match ctx.get::<dyn Credentials>() {
+        Some(credentials) => {
+            credentials.get(name).await.map_err(|error| format!("{name} can't be read: {error}"))?
+        }
+        None => from_environment(name),
+    };
+    Ok(found.filter(|secret| !secret.expose().is_empty()))
+}
+
+fn from_environment(name: &str) -> Option<Secret> {
     std::env::var(name).ok().map(Secret::from)
 }
 
 /// Plugin: provides [`Credentials`] from a UTF-8 file of `NAME=value` lines, and what that lacks from the
-/// environment. The file is read each time, and is refused if others may read or write it.
+/// environment. The file is read each time, and is refused if others may read or write it. The sandbox
+/// hides it from agents.
 ///
 /// Names match in any letter case. A line may begin with `export`, a value may be in quotes, and `#` begins
 /// a comment. Nothing is expanded.
@@ -32,6 +45,10 @@ pub fn credentials_file(path: impl Into<PathBuf>) -> BoxPlugin {
         let file = PrivateFile { path, runtime: ctx.runtime().clone() };
         // A file that can't be used is better reported now than at the first request.
         file.read().await?;
+        // Both, in case an agent could point a link on the way elsewhere.
+        for path in [std::path::absolute(&file.path)?, file.path.canonicalize()?] {
+            protect(&ctx, path, Access::Hidden);
+        }
         ctx.provide::<dyn Credentials>(Arc::new(file))?;
         Ok(())
     };

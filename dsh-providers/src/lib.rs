@@ -22,6 +22,8 @@ mod provider;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 mod store;
 mod wire;
+#[cfg(feature = "memory-fs")]
+mod world;
 
 pub use credentials::credentials_file;
 pub use provider::{Provider, catalogue, models};
@@ -30,3 +32,5 @@ pub use reqwest;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 pub use store::*;
 pub use wire::Protocol;
+#[cfg(feature = "memory-fs")]
+pub use world::*;

@@ -348,6 +348,11 @@ impl Sessions {
         self.with_store(ctx, |store| store.erase(owner.clone())).await
     }
 
+    /// The [files](SessionStore::files) of the store that is registered for `ctx`.
+    pub fn files(&self, ctx: &Context) -> Vec<PathBuf> {
+        self.stores.get(ctx, STORE).map(|store| store.files()).unwrap_or_default()
+    }
+
     /// The storage of whichever store is registered for `ctx` at the time of each call.
     pub fn storage(&self, ctx: &Context) -> Arc<dyn Storage> {
         Arc::new(CurrentStorage(self.clone(), ctx.clone()))

@@ -178,6 +178,16 @@ macro_rules! setup_methods {
             self.register(move |ctx, _| Ok(ctx.provide(service.clone())?))
         }
 
+        /// Works in this [world](crate::world), in the place of any outer one.
+        #[track_caller]
+        pub fn world<M>(mut self, plugin: impl cordis::IntoPlugin<M>) -> Self {
+            use $crate::world::{Fs, Processes, Shell};
+            self.setup.derive.push(std::sync::Arc::new(|ctx| {
+                ctx.isolate::<dyn Fs>().isolate::<dyn Processes>().isolate::<dyn Shell>()
+            }));
+            self.plugin(plugin)
+        }
+
         /// Changes the model's settings: `.settings(|s| s.temperature = Some(0.2))`.
         pub fn settings(
             mut self,

@@ -35,6 +35,8 @@ mod replay;
 mod scripted;
 #[cfg(feature = "testing")]
 mod seams;
+#[cfg(feature = "testing")]
+mod world;
 
 #[cfg(feature = "testing")]
 pub use adapter::{Canned, FakeProvider, check_adapter};
@@ -46,6 +48,8 @@ pub use replay::{Replay, Rerecord, assert_replays};
 pub use scripted::{ScriptedModel, ScriptedReply, call, fail, say};
 #[cfg(feature = "testing")]
 pub use seams::{check_credentials, check_ledger};
+#[cfg(feature = "testing")]
+pub use world::{check_confinement, check_fs, check_world};
 
 use crate::Harness;
 

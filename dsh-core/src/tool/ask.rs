@@ -12,6 +12,11 @@ use serde_json::Value;
 use super::{Asking, Call};
 
 impl Call {
+    /// Whether this call, with these very arguments, has been approved.
+    pub fn is_approved(&self) -> bool {
+        matches!(self.logged_ask(&AskKind::Approval), Some((_, Some(Answer::Approved { .. }))))
+    }
+
     /// Its ask of this kind, and the answer if that has come.
     pub(super) fn logged_ask(&self, kind: &AskKind) -> Option<(Ask, Option<Answer>)> {
         self.agent().session().read(|log| log.open_call(self.id())?.ask(kind).cloned())

@@ -382,7 +382,7 @@ impl Started {
 }
 
 async fn admit(call: Call, again: bool, tool: Registered<Tool>, lease: Lease) -> Progress {
-    match call.cancellation().until_cancelled(pipeline::admit(&call, again)).await {
+    match call.cancellation().until_cancelled(pipeline::admit(&call, &tool, again)).await {
         Some(Ok(())) => Progress::Admitted(tool, lease),
         Some(Err(stopped)) => Progress::Stopped(stopped),
         None => Progress::Stopped(pipeline::not_dispatched().into()),

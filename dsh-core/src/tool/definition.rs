@@ -11,9 +11,10 @@ use serde_json::Value;
 
 use super::legal_name;
 use super::signature::{generator, read_argument};
-use super::{Call, FromCall, IntoToolOutput, ToolOutput};
+use super::{Call, FromCall, IntoToolOutput, ToolOutput, Verdict};
 
 type Body = dyn Fn(Call) -> BoxFuture<'static, Result<ToolOutput>> + Send + Sync;
+type Policy = dyn Fn(Call) -> BoxFuture<'static, Result<Verdict>> + Send + Sync;
 type ParallelTest = dyn Fn(&Value) -> bool + Send + Sync;
 
 /// Something that a model can call. Make one with [`#[tool]`](macro@crate::tool), or from a closure:
@@ -45,6 +46,7 @@ pub struct Tool {
     schema: Arc<ToolSchema>,
     pub(super) body: Arc<Body>,
     pub(super) parallel: Option<Arc<ParallelTest>>,
+    pub(super) policies: Vec<Arc<Policy>>,
     pub(super) read_only: bool,
     pub(super) repeatable: bool,
     pub(super) timeout: Option<Duration>,
@@ -137,6 +139,7 @@ impl Tool {
             schema: Arc::new(ToolSchema { name, description, parameters }),
             body: Arc::new(move |call| Box::pin(body(call))),
             parallel: None,
+            policies: Vec::new(),
             read_only: false,
             repeatable: false,
             timeout: None,
@@ -177,6 +180,29 @@ impl Tool {
     /// Like [`parallel`](Self::parallel), for the arguments that pass `test`.
     pub fn parallel_if(self, test: impl Fn(&Value) -> bool + Send + Sync + 'static) -> Self {
         Self { parallel: Some(Arc::new(test)), ..self }
+    }
+
+    /// Gives it a policy of its own, which goes wherever it does. Its [`Verdict`] counts like that of a
+    /// listener of [`PreExecute`](super::PreExecute).
+    ///
+    /// ```
+    /// use dsh_core::prelude::*;
+    ///
+    /// let launch = Tool::new("launch", "Launches the rocket.", |_: NoArgs| async { Ok("Lift-off.") })
+    ///     .policy(|_: Call| async { Ok(Verdict::ask("it can't be undone")) });
+    /// ```
+    pub fn policy<Fut>(
+        mut self,
+        policy: impl FnOnce(Call) -> Fut + Clone + Send + Sync + 'static,
+    ) -> Self
+    where
+        Fut: Future<Output = Result<Verdict>> + Send + 'static,
+    {
+        self.policies.push(Arc::new(move |call| {
+            let policy = policy.clone();
+            Box::pin(async { policy(call).await })
+        }));
+        self
     }
 
     /// Cancels a call that runs longer than `limit`, and tells the model so.

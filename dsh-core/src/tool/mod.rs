@@ -83,7 +83,7 @@ pub(crate) fn is_policy(fiber: &Fiber) -> bool {
         }
         for effect in siblings {
             let listens = matches!(effect.kind, EffectKind::Listener { event, .. } if stages.contains(&event));
-            if listens || effect.label == LIST_LABEL {
+            if listens || [LIST_LABEL, crate::sandbox::POLICY_LABEL].contains(&&*effect.label) {
                 return true;
             }
             effects.extend(effect.child.iter().map(Fiber::effects).chain([effect.adopted]));

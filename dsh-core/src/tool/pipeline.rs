@@ -1,5 +1,6 @@
 //! The stages of one call.
 
+use std::future::poll_fn;
 use std::pin::pin;
 
 use cordis::{CancelToken, Interrupted, Lease, Registered};
@@ -49,7 +50,7 @@ impl From<Failure> for Stopped {
 
 /// Gets a call past the policies and, unless it is read-only, makes its dispatch durable. `again` says
 /// that its tool may have been entered before.
-pub(super) async fn admit(call: &Call, again: bool) -> Result<(), Stopped> {
+pub(super) async fn admit(call: &Call, tool: &Tool, again: bool) -> Result<(), Stopped> {
     let session = call.agent().session();
     let log_start = || {
         let start = LogEvent::ToolStart(ToolStart { call: call.id().clone() });
@@ -63,7 +64,7 @@ pub(super) async fn admit(call: &Call, again: bool) -> Result<(), Stopped> {
         }
         log_start()?;
     }
-    let approved = authorise(call).await?;
+    let approved = authorise(call, tool).await?;
     if approved && !again {
         log_start()?;
     }
@@ -74,12 +75,18 @@ pub(super) async fn admit(call: &Call, again: bool) -> Result<(), Stopped> {
 }
 
 /// Asks the policies, a person if need be, and the guards. Returns whether a person approved.
-async fn authorise(call: &Call) -> Result<bool, Stopped> {
+async fn authorise(call: &Call, tool: &Tool) -> Result<bool, Stopped> {
     let (agent, ctx) = (call.agent(), call.agent().context());
     let down = |error| denied(format_args!("a policy is down: {error}"));
     agent.check_policies().await.map_err(down)?;
     let verdicts = ctx.parallel(PreExecute(call.clone())).await;
-    let verdicts = verdicts.map_err(|error| denied(format_args!("a policy failed: {error}")))?;
+    let mut verdicts =
+        verdicts.map_err(|error| denied(format_args!("a policy failed: {error}")))?;
+    for policy in &tool.policies {
+        let mut verdict = policy(call.clone());
+        let caught = poll_fn(|cx| cordis::Error::catch(|| Ok(verdict.poll_unpin(cx)))?).await;
+        verdicts.push(caught.map_err(|error| denied(format_args!("its policy failed: {error}")))?);
+    }
     // An ask that is logged binds, even if the policy that made it is gone.
     let mut asked = call.logged_ask(&AskKind::Approval).map(|(ask, _)| ask.text);
     let mut reasons = Vec::new();

@@ -29,16 +29,32 @@ fn build(builder: ClientBuilder) -> reqwest::Result<Client> {
     builder.redirect(redirect::Policy::none()).build()
 }
 
+fn is_local(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    let loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    loopback && url.scheme() == "http"
+}
+
+fn local() -> ClientBuilder {
+    builder().no_proxy().tls_certs_only([])
+}
+
+/// The client for a service other than a model's.
+#[cfg(any(feature = "e2b", feature = "mcp", feature = "web"))]
+pub(crate) fn for_service(url: &str) -> dsh_core::Result<Client> {
+    let url = Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+    let url = url.ok_or("a service's address must begin with `http://` or `https://`")?;
+    Ok(build(if is_local(&url) { local() } else { builder() })?)
+}
+
 impl Clients {
     pub(crate) fn custom(builder: ClientBuilder) -> reqwest::Result<Self> {
         Ok(Self { local: OnceLock::new(), remote: Ok(build(builder)?).into(), custom: true })
     }
 
     pub(super) fn for_url(&self, url: &Url) -> Result<&Client, &reqwest::Error> {
-        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-        if loopback && url.scheme() == "http" && !self.custom {
-            self.local.get_or_init(|| build(builder().no_proxy().tls_certs_only([]))).as_ref()
+        if is_local(url) && !self.custom {
+            self.local.get_or_init(|| build(local())).as_ref()
         } else {
             self.remote.get_or_init(|| build(builder())).as_ref()
         }

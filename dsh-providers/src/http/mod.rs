@@ -4,6 +4,8 @@ mod body;
 pub(crate) mod client;
 mod events;
 mod failure;
+#[cfg(any(feature = "e2b", feature = "web"))]
+pub(crate) mod service;
 
 use std::collections::VecDeque;
 use std::sync::Arc;

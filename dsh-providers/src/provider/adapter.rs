@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::task::{Poll, ready};
 
 use dsh_core::cordis::Context;
-use dsh_core::credentials::{Credentials, Secret};
+use dsh_core::credentials::Secret;
 use dsh_core::model::{ChunkStream, ModelAdapter, ModelInfo};
 use dsh_core::session::{ErrorCode, Failure, Request};
 use futures_util::{FutureExt, StreamExt, stream};
 use reqwest::Url;
 
 use super::{Provider, catalogue, parse_url};
-use crate::credentials::from_environment;
+use crate::credentials::look_up;
 use crate::http::client::Clients;
 use crate::http::{Endpoint, Route};
 use crate::wire::Setup;
@@ -56,13 +56,9 @@ impl Adapter {
 
 impl Shared {
     async fn look_up(&self, name: &str) -> Result<Option<Secret>, Failure> {
-        let found = match self.ctx.get::<dyn Credentials>() {
-            Some(credentials) => credentials.get(name).await.map_err(|error| {
-                Failure::new(ErrorCode::InvalidCredential, format!("{name} can't be read: {error}"))
-            })?,
-            None => from_environment(name),
-        };
-        Ok(found.filter(|secret| !secret.expose().is_empty()))
+        look_up(&self.ctx, name)
+            .await
+            .map_err(|error| Failure::new(ErrorCode::InvalidCredential, error))
     }
 
     async fn key(&self) -> Result<Option<Secret>, Failure> {

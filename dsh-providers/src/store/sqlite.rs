@@ -126,10 +126,14 @@ fn create_private(folder: &Path) -> io::Result<()> {
     builder.recursive(true).create(folder)
 }
 
+fn beside(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(suffix);
+    name.into()
+}
+
 fn writers_of(path: &Path) -> PathBuf {
-    let mut folder = path.as_os_str().to_owned();
-    folder.push("-writers");
-    folder.into()
+    beside(path, "-writers")
 }
 
 fn connect(path: &Path) -> Result<Connection, Failed> {
@@ -356,6 +360,10 @@ impl SessionStore for SqliteStore {
         let holder = sql::holder(Some(&owner));
         self.change(|_, db| execute(db, sql::ERASE_VALUES, [holder])).await?;
         self.remove(sql::OWNED, owner.to_string()).await
+    }
+
+    fn files(&self) -> Vec<PathBuf> {
+        ["", "-wal", "-shm", "-journal", "-writers"].map(|suffix| beside(&self.path, suffix)).into()
     }
 }
 

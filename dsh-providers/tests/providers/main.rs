@@ -15,6 +15,8 @@ mod requests;
 mod server;
 mod setup;
 mod stores;
+#[cfg(unix)]
+mod worlds;
 
 use dsh_core::prelude::*;
 use dsh_core::session::event::{Finish, Reply};

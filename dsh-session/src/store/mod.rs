@@ -98,6 +98,11 @@ pub trait SessionStore: Storage {
     /// Deletes every session and every [domain](Domain) of `owner`, and returns how many sessions there
     /// were. If one has a writer, it deletes the rest and fails with [`StoreError::Locked`].
     async fn erase(&self, owner: Owner) -> Result<u64, StoreError>;
+
+    /// The absolute paths of its files and folders on this machine, which a sandbox hides from agents.
+    fn files(&self) -> Vec<std::path::PathBuf> {
+        Vec::new()
+    }
 }
 
 /// The right to append to one session. Dropping it gives that right up, though maybe not at once.

@@ -326,4 +326,8 @@ impl SessionStore for JsonlStore {
     async fn erase(&self, owner: Owner) -> Result<u64, StoreError> {
         self.blocking(move |store| store.erase_files(&owner)).await
     }
+
+    fn files(&self) -> Vec<PathBuf> {
+        std::path::absolute(&self.folder).into_iter().collect()
+    }
 }

@@ -1,0 +1,80 @@
+//! The ignore files that apply in a folder.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use dsh_core::world::Fs;
+use futures_util::future::join_all;
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+/// The most that is read of an ignore file.
+pub(in crate::world) const MAX_BYTES: u64 = 1 << 20;
+
+/// From weakest to strongest, each with the name in a folder that tells that it may be there.
+const FILES: [(&str, &str); 3] =
+    [(".git", ".git/info/exclude"), (".gitignore", ".gitignore"), (".ignore", ".ignore")];
+
+#[derive(Clone, Default)]
+pub(in crate::world) struct Ignores(Option<Arc<Level>>);
+
+struct Level {
+    rules: Gitignore,
+    outer: Ignores,
+}
+
+impl Ignores {
+    /// The ignore files that `folder` may have, going by the names in it.
+    pub(in crate::world) fn files_in(folder: &Path, has: impl Fn(&str) -> bool) -> Vec<PathBuf> {
+        FILES.iter().filter(|(name, _)| has(name)).map(|(_, file)| folder.join(file)).collect()
+    }
+
+    /// Those inside `folder`, given each of [its files](Self::files_in) with what it holds.
+    pub(in crate::world) fn inside(&self, folder: &Path, files: Vec<(PathBuf, Vec<u8>)>) -> Self {
+        if files.is_empty() {
+            return self.clone();
+        }
+        // A repository doesn't heed the one that it lies in.
+        let own_repository = files.iter().any(|(path, _)| path.ends_with(FILES[0].1));
+        let mut builder = GitignoreBuilder::new(folder);
+        for (_, bytes) in &files {
+            for line in String::from_utf8_lossy(bytes).trim_start_matches('\u{feff}').lines() {
+                // Git, too, passes over a line that it can't read.
+                builder.add_line(None, line).ok();
+            }
+        }
+        let outer = if own_repository { Self::default() } else { self.clone() };
+        Self(Some(Arc::new(Level {
+            rules: builder.build().unwrap_or_else(|_| Gitignore::empty()),
+            outer,
+        })))
+    }
+
+    /// Those that the folders above `root` have for it.
+    pub(in crate::world) async fn above(fs: &dyn Fs, root: &Path) -> io::Result<Self> {
+        let folders = Vec::from_iter(root.ancestors());
+        let is_repository =
+            async |folder: &&Path| matches!(fs.stat(&folder.join(".git")).await, Ok(Some(_)));
+        let repositories = join_all(folders.iter().map(is_repository)).await;
+        let workspace = folders.iter().position(|folder| *folder == fs.places().workspace);
+        let top = repositories.iter().position(|is| *is).or(workspace).unwrap_or(0);
+
+        let mut ignores = Self::default();
+        for at in (1..=top).rev() {
+            let paths = Self::files_in(folders[at], |name| name != ".git" || repositories[at]);
+            let read = async |path: PathBuf| {
+                let bytes = fs.read(&path, 0..MAX_BYTES).await.unwrap_or_default();
+                (path, bytes)
+            };
+            ignores = ignores.inside(folders[at], join_all(paths.into_iter().map(read)).await);
+        }
+        Ok(ignores)
+    }
+
+    pub(in crate::world) fn ignore(&self, path: &Path, is_folder: bool) -> bool {
+        let mut levels = std::iter::successors(self.0.as_deref(), |level| level.outer.0.as_deref());
+        let verdict =
+            levels.find_map(|level| level.rules.matched(path, is_folder).inner().cloned());
+        verdict.is_some_and(|glob| !glob.is_whitelist())
+    }
+}
