@@ -60,8 +60,14 @@ impl Plugin for LocalWorld {
 
     async fn setup(&self, ctx: Context, (): ()) -> Result<()> {
         let workspace = std::path::absolute(&self.workspace)?;
-        let machine =
-            Machine::start(&ctx, Arc::new(Prefix(Vec::new())), &workspace, &self.passed).await?;
+        let machine = Machine::start(
+            &ctx,
+            Arc::new(Prefix(Vec::new())),
+            Machine::script(),
+            &workspace,
+            &self.passed,
+        )
+        .await?;
         ctx.provide::<dyn Fs>(Arc::new(fs::LocalFs::new(machine.places.clone())))?;
         let processes = processes::LocalProcesses::new(machine.clone(), self.only_bubblewrap);
         ctx.provide::<dyn Processes>(Arc::new(processes))?;

@@ -3,6 +3,7 @@
 pub(super) mod environment;
 pub(super) mod script;
 pub(super) mod supervisor;
+pub(super) mod workers;
 
 use std::ffi::OsString;
 use std::io;
@@ -17,6 +18,7 @@ use dsh_core::world::{Command, Places, Shell};
 use futures_util::io::BufReader;
 use futures_util::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, FutureExt};
 use script::{Link, Script, Transport};
+use workers::Workers;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// It allows for the keeper's three seconds of grace.
@@ -31,7 +33,7 @@ const MARKS_PER_WORLD: u64 = 10_000_000_000;
 pub(super) struct Mark(pub(super) u64);
 
 pub(super) struct Machine {
-    transport: Arc<dyn Transport>,
+    pub(super) workers: Arc<Workers>,
     pub(super) places: Places,
     /// As `uname -m` names it.
     pub(super) processor: String,
@@ -47,10 +49,11 @@ pub(super) struct Machine {
 }
 
 impl Machine {
-    /// Starts the keeper, which is an effect of `ctx`.
+    /// Starts the keeper, which is an effect of `ctx`. Workers know the functions of `library`.
     pub(super) async fn start(
         ctx: &Context,
         transport: Arc<dyn Transport>,
+        library: Script,
         workspace: &Path,
         passed: &[String],
     ) -> Result<Arc<Self>> {
@@ -74,10 +77,13 @@ impl Machine {
 
         let tasks = ctx.scope("processes")?;
         watch(ctx, keeper, transport.clone());
+        let workers = Arc::new(Workers::new(transport, library));
+        let closing = workers.clone();
+        ctx.defer(move || closing.close());
         let text = |word: OsString| word.to_string_lossy().into_owned();
         let home = (!home.is_empty()).then(|| home.into());
         Ok(Arc::new(Self {
-            transport,
+            workers,
             places: Places { workspace: workspace.into(), home, temp: temp.into() },
             processor: text(processor),
             system: text(system),
@@ -93,10 +99,6 @@ impl Machine {
         Script::default().library(include_str!("processes.sh"))
     }
 
-    pub(super) async fn start_script(&self, script: &Script) -> io::Result<Link> {
-        self.transport.connect(false).await?.start(script).await
-    }
-
     pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.tasks.spawn(task);
     }
@@ -107,8 +109,7 @@ impl Machine {
     }
 
     async fn run(&self, function: &'static str, words: &[&str]) -> io::Result<()> {
-        let script = Self::script().line("begin").call(function, words).line("true");
-        self.start_script(&script).await?.finish(b"").await.map(drop)
+        self.workers.run(Script::default().call(function, words).line("true"), b"").await.map(drop)
     }
 }
 

@@ -46,6 +46,20 @@ end_marked() {
 
 remove_all() { rm -rf -- "$1" 2>/dev/null || { chmod -R u+rwx -- "$1" && rm -rf -- "$1"; }; }
 
+# serve TOKEN: runs the scripts on its input, each a line and then that many bytes for it to read.
+serve() {
+  begin
+  while read -r _token _length _script && [ "$_token" = "$1" ]; do
+    _said=$(
+      exec 2>&1 >&4 4>&-
+      _script=$(printf %b "$_script")
+      if [ "$_length" = 0 ]; then eval "$_script" </dev/null; exit; fi
+      head -c "$_length" | { (eval "$_script"); _code=$?; cat >/dev/null; exit "$_code"; }
+    )
+    printf '%s%s %.2000s%s' "$1" "$?" "$_said" "$1"
+  done 4>&1
+}
+
 # keep WORKSPACE MARK: describes the machine, and cleans up once its input ends, even if the harness was killed.
 keep() {
   trap '' HUP INT TERM PIPE

@@ -7,7 +7,7 @@ use std::process::Stdio;
 
 use dsh_core::cordis::BoxFuture;
 use dsh_core::world::{Capture, Input, Output, Process};
-use futures_util::future::{join, join3};
+use futures_util::future::join;
 use futures_util::io::BufReader;
 use futures_util::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 use tokio_util::compat::{TokioAsyncReadCompatExt, TokioAsyncWriteCompatExt};
@@ -17,7 +17,6 @@ use tokio_util::compat::{TokioAsyncReadCompatExt, TokioAsyncWriteCompatExt};
 pub(in crate::world) const BOOTSTRAP: &str = r#"IFS= read -r _s && eval "$(printf %b "$_s")""#;
 
 const BEGIN: &[u8] = b"<dsh>\n";
-const MAX_ANSWER_BYTES: u64 = 256 << 20;
 
 /// A way to start a shell on a machine.
 pub(in crate::world) trait Transport: Send + Sync + 'static {
@@ -76,37 +75,11 @@ impl Link {
             line.clear();
             if (&mut stdout).take(1 << 16).read_until(b'\n', &mut line).await? == 0 {
                 drop(self.stdin);
-                return Err(failure(join(self.exit, text_of(self.stderr)).await));
+                let (code, said) = join(self.exit, text_of(self.stderr)).await;
+                return Err(failure(code?, &said));
             }
         }
         Ok(Self { stdout: Box::pin(stdout), ..self })
-    }
-
-    /// Gives it `input`, and passes its output to `sink`. It must exit with 0.
-    pub(in crate::world) async fn finish_into(
-        self,
-        input: &[u8],
-        sink: impl FnMut(&[u8]),
-    ) -> io::Result<()> {
-        let Self { mut stdin, stdout, stderr, exit } = self;
-        let feed = async move { stdin.write_all(input).await.and(stdin.close().await).ok() };
-        match join3(feed, Process::drain(stdout, sink), join(exit, text_of(stderr))).await.2 {
-            (Ok(0), _) => Ok(()),
-            ended => Err(failure(ended)),
-        }
-    }
-
-    /// Like [`finish_into`](Self::finish_into), and returns the output.
-    pub(in crate::world) async fn finish(mut self, input: &[u8]) -> io::Result<Vec<u8>> {
-        let mut output = Vec::new();
-        self.stdout = Box::pin(self.stdout.take(MAX_ANSWER_BYTES + 1));
-        let finished = self.finish_into(input, |bytes| output.extend_from_slice(bytes)).await;
-        if output.len() as u64 > MAX_ANSWER_BYTES {
-            return Err(io::Error::other(
-                "the machine's answer has more than 256 MiB; ask for less",
-            ));
-        }
-        finished.map(|()| output)
     }
 }
 
@@ -117,11 +90,8 @@ async fn text_of(output: Output) -> String {
 }
 
 /// These codes are those that the scripts give to `fail`.
-fn failure((code, said): (io::Result<i32>, String)) -> io::Error {
-    let (code, said) = match code {
-        Ok(code) => (code, said.trim()),
-        Err(error) => return error,
-    };
+pub(super) fn failure(code: i32, said: &str) -> io::Error {
+    let said = said.trim();
     let kind = match code {
         70 => ErrorKind::NotFound,
         71 => ErrorKind::PermissionDenied,
@@ -178,7 +148,7 @@ impl Script {
         std::os::unix::ffi::OsStringExt::from_vec(self.0)
     }
 
-    fn as_line(&self) -> Vec<u8> {
+    pub(super) fn as_line(&self) -> Vec<u8> {
         let mut line = Vec::with_capacity(self.0.len() * 5 / 4);
         for byte in &self.0 {
             match byte {

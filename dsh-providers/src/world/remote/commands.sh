@@ -1,16 +1,6 @@
 # shellcheck shell=sh
 # Starting a command on another machine.
 
-# survey PATH...: prints for each whether it is a folder, a file, missing, or missing where it could be made.
-survey() {
-  for _path; do
-    if [ -d "$_path" ]; then printf d; elif [ -e "$_path" ]; then printf f
-    elif [ -w "${_path%/*}" ] && [ ! -L "$_path" ]; then printf +; else printf -; fi
-  done
-}
-
-find_quietly() { find "$@" 2>/dev/null || :; }
-
 # reserve MODE PROJECT NAME...: keeps an empty folder at each name that has nothing. All who count on them share a
 # lock on the project, and the last removes them.
 reserve() {

@@ -112,3 +112,13 @@ write_file() {
   is_expected "$@"
   mv -fT "$_draft" "./$2" && TZ=UTC0 stat -L -c "$1" /proc/self/fd/3
 }
+
+# survey PATH...: prints for each whether it is a folder, a file, missing, or missing where it could be made.
+survey() {
+  for _path; do
+    if [ -d "$_path" ]; then printf d; elif [ -e "$_path" ]; then printf f
+    elif [ -w "${_path%/*}" ] && [ ! -L "$_path" ]; then printf +; else printf -; fi
+  done
+}
+
+find_quietly() { find "$@" 2>/dev/null || :; }

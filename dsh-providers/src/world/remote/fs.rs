@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -16,6 +15,7 @@ use dsh_core::world::{Entry, Expect, Found, Fs, Kind, Metadata, Places, Search, 
 use crate::world::failed_at;
 use crate::world::machine::Machine;
 use crate::world::machine::script::Script;
+use crate::world::machine::workers::random_name;
 use crate::world::search::by_reading::{self, Bulk, Sink};
 
 /// For `stat`: the mode, the size, the time of the content in seconds and in full, the inode, and its time.
@@ -29,16 +29,8 @@ pub(super) struct RemoteFs {
     writing: tokio::sync::Mutex<()>,
 }
 
-fn script() -> Script {
-    Machine::script().library(include_str!("files.sh")).line("begin")
-}
-
 fn split(path: &Path) -> (&Path, &OsStr) {
     (path.parent().unwrap_or(path), path.file_name().unwrap_or(".".as_ref()))
-}
-
-fn random_name() -> String {
-    format!(".dsh-{:016x}{:016x}", RandomState::new().hash_one(0), RandomState::new().hash_one(1))
 }
 
 fn nul_separated(paths: &[impl AsRef<Path>]) -> Vec<u8> {
@@ -90,7 +82,7 @@ impl RemoteFs {
     }
 
     async fn run(&self, script: Script, input: &[u8]) -> io::Result<Vec<u8>> {
-        self.machine.start_script(&script).await?.finish(input).await
+        self.machine.workers.run(script, input).await
     }
 
     async fn run_at(&self, path: &Path, script: Script, input: &[u8]) -> io::Result<Vec<u8>> {
@@ -105,7 +97,11 @@ impl RemoteFs {
         words: &[&OsStr],
     ) -> io::Result<Vec<u8>> {
         match self
-            .run_at(path, script().call("enter", [split(path).0]).call(function, words), b"")
+            .run_at(
+                path,
+                Script::default().call("enter", [split(path).0]).call(function, words),
+                b"",
+            )
             .await
         {
             Err(error)
@@ -125,7 +121,7 @@ impl Fs for RemoteFs {
     }
 
     async fn resolve(&self, paths: Vec<PathBuf>) -> io::Result<Vec<PathBuf>> {
-        let output = self.run(script().call("resolve", &paths), b"").await?;
+        let output = self.run(Script::default().call("resolve", &paths), b"").await?;
         let resolved = Vec::from_iter(
             output.split(|byte| *byte == 0).filter(|it| !it.is_empty()).map(path_of),
         );
@@ -141,7 +137,7 @@ impl Fs for RemoteFs {
     }
 
     async fn list(&self, path: &Path) -> io::Result<Vec<Entry>> {
-        let list = script().call("enter", [path]).call("list_all", [LISTED]);
+        let list = Script::default().call("enter", [path]).call("list_all", [LISTED]);
         let (entries, 0) = listed(&self.run_at(path, list, b".\0").await?)? else {
             return Err(failed_at(path, ErrorKind::PermissionDenied, "permission denied"));
         };
@@ -154,8 +150,12 @@ impl Fs for RemoteFs {
     async fn read(&self, path: &Path, range: Range<u64>) -> io::Result<Vec<u8>> {
         let [start, len] = [range.start.saturating_add(1), range.end.saturating_sub(range.start)]
             .map(|number| PathBuf::from(number.min(1 << 43).to_string()));
-        self.run_at(path, script().call("read_range", [split(path).0, path, &start, &len]), b"")
-            .await
+        self.run_at(
+            path,
+            Script::default().call("read_range", [split(path).0, path, &start, &len]),
+            b"",
+        )
+        .await
     }
 
     async fn write(
@@ -172,7 +172,7 @@ impl Fs for RemoteFs {
         };
         let (draft, len) = (random_name(), content.len().to_string());
         let words = [VERSION.as_ref(), name, expected.as_ref(), draft.as_ref(), len.as_ref()];
-        let write = script()
+        let write = Script::default()
             .call(if may_be_new { "make_folder" } else { "enter" }, [folder])
             .call("write_file", words);
         let _sole = self.writing.lock().await;
@@ -184,7 +184,7 @@ impl Fs for RemoteFs {
     }
 
     async fn create_folder(&self, path: &Path) -> io::Result<()> {
-        self.run_at(path, script().call("make_folder", [path]), b"").await.map(drop)
+        self.run_at(path, Script::default().call("make_folder", [path]), b"").await.map(drop)
     }
 
     async fn remove(&self, path: &Path) -> io::Result<()> {
@@ -198,7 +198,11 @@ impl Fs for RemoteFs {
 
 impl Bulk for RemoteFs {
     async fn list_all(&self, folders: &[PathBuf]) -> io::Result<(Vec<(PathBuf, Metadata)>, u64)> {
-        listed(&self.run(script().call("list_all", [LISTED]), &nul_separated(folders)).await?)
+        listed(
+            &self
+                .run(Script::default().call("list_all", [LISTED]), &nul_separated(folders))
+                .await?,
+        )
     }
 
     async fn read_all(&self, files: &[PathBuf], limit: u64, sink: Sink<'_>) -> io::Result<()> {
@@ -207,10 +211,7 @@ impl Bulk for RemoteFs {
         }
         let separator = random_name();
         let words = [PathBuf::from(&separator), limit.to_string().into()];
-        let link = self
-            .machine
-            .start_script(&script().call("read_all", words.iter().chain(files)))
-            .await?;
+        let read = Script::default().call("read_all", words.iter().chain(files));
         let (mut pending, mut indices) = (Vec::new(), 0..files.len());
         let take = |bytes: &[u8]| {
             let mut from = pending.len().saturating_sub(separator.len());
@@ -226,8 +227,9 @@ impl Bulk for RemoteFs {
                 pending.drain(..=end + separator.len());
                 from = 0;
             }
+            Ok(())
         };
-        link.finish_into(b"", take).await
+        self.machine.workers.stream(read, b"", take).await
     }
 
     async fn holding(
@@ -236,7 +238,8 @@ impl Bulk for RemoteFs {
         texts: Vec<Vec<u8>>,
     ) -> io::Result<Vec<PathBuf>> {
         if !files.is_empty() {
-            let search = script().call("holding", [OsStr::from_bytes(&texts.join(&b'\n'))]);
+            let search =
+                Script::default().call("holding", [OsStr::from_bytes(&texts.join(&b'\n'))]);
             let output = self.run(search, &nul_separated(&files)).await?;
             let holding = HashSet::<_>::from_iter(output.split(|byte| *byte == b'\n'));
             files.retain(|file| {

@@ -12,17 +12,14 @@ use dsh_core::world::{Command, Process, Processes, Streams};
 use tokio::sync::OnceCell;
 
 use crate::world::jail::{self, NOT_SEARCHED, PLACEHOLDER_MODE, Survey, bubblewrap};
-use crate::world::machine::script::{Link, Script};
+use crate::world::machine::script::{Link, Script, Transport};
 use crate::world::machine::supervisor::{Started, second_signal};
 use crate::world::machine::{Machine, environment};
 
 pub(super) struct RemoteProcesses {
     machine: Arc<Machine>,
+    transport: Arc<dyn Transport>,
     confines: OnceCell<Result<(), String>>,
-}
-
-fn script() -> Script {
-    Machine::script().library(include_str!("commands.sh"))
 }
 
 /// The part of a `find` expression that matches any of `names`.
@@ -32,13 +29,13 @@ fn any_of(names: &[&'static str]) -> Vec<&'static str> {
 }
 
 impl RemoteProcesses {
-    pub(super) fn new(machine: Arc<Machine>) -> Self {
-        Self { machine, confines: OnceCell::new() }
+    pub(super) fn new(machine: Arc<Machine>, transport: Arc<dyn Transport>) -> Self {
+        Self { machine, transport, confines: OnceCell::new() }
     }
 
     async fn survey(&self, confinement: &Confinement) -> io::Result<Survey> {
         let paths = jail::paths_of(confinement);
-        let mut look = script().line("begin").call("survey", &paths);
+        let mut look = Script::default().call("survey", &paths);
         if let Some(project) = &confinement.project {
             let depth = Confinement::GIT_DEPTH.to_string();
             let expression = [
@@ -51,7 +48,7 @@ impl RemoteProcesses {
             let words = expression.concat().into_iter().map(OsStr::new);
             look = look.call("find_quietly", [project.as_os_str()].into_iter().chain(words));
         }
-        let output = self.machine.start_script(&look).await?.finish(b"").await?;
+        let output = self.machine.workers.run(look, b"").await?;
         let (kinds, of_git) =
             output.split_at_checked(paths.len()).ok_or(io::ErrorKind::UnexpectedEof)?;
         let exists = |(path, kind): &(PathBuf, &u8)| match kind {
@@ -88,8 +85,10 @@ impl RemoteProcesses {
         let on_terminal = matches!(command.streams, Streams::Terminal { .. });
         needed.extend(on_terminal.then_some("script"));
 
-        let mut launch =
-            script().line("launch() {").call("keep_only", [self.machine.passed.join(" ")]);
+        let mut launch = Machine::script()
+            .library(include_str!("commands.sh"))
+            .line("launch() {")
+            .call("keep_only", [self.machine.passed.join(" ")]);
         for (name, value) in &command.env {
             launch = launch.call("export", [format!("{name}={}", value.expose())]);
         }
@@ -116,13 +115,14 @@ impl RemoteProcesses {
 
         // If this is dropped while the command starts, that must still be stopped.
         let (machine, (report, started)) = (self.machine.clone(), tokio::sync::oneshot::channel());
+        let transport = self.transport.clone();
         self.machine.spawn(async move {
-            let process =
-                machine.start_script(&launch).await.map(|Link { stdin, stdout, stderr, exit }| {
-                    let started =
-                        Started { mark, on_terminal, exit, may_leave_some: false, group: None };
-                    Process { stdin, stdout, stderr, tree: machine.supervise(started) }
-                });
+            let link = async { transport.connect(false).await?.start(&launch).await };
+            let process = link.await.map(|Link { stdin, stdout, stderr, exit }| {
+                let started =
+                    Started { mark, on_terminal, exit, may_leave_some: false, group: None };
+                Process { stdin, stdout, stderr, tree: machine.supervise(started) }
+            });
             report.send(process).ok();
         });
         started.await.map_err(|_| io::Error::other("the world was unloaded"))?

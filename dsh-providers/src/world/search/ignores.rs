@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use dsh_core::world::Fs;
-use futures_util::future::join_all;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 /// The most that is read of an ignore file.
@@ -53,20 +52,25 @@ impl Ignores {
     /// Those that the folders above `root` have for it.
     pub(in crate::world) async fn above(fs: &dyn Fs, root: &Path) -> io::Result<Self> {
         let folders = Vec::from_iter(root.ancestors());
-        let is_repository =
-            async |folder: &&Path| matches!(fs.stat(&folder.join(".git")).await, Ok(Some(_)));
-        let repositories = join_all(folders.iter().map(is_repository)).await;
+        let mut repository = None;
+        for (at, folder) in folders.iter().enumerate() {
+            if matches!(fs.stat(&folder.join(".git")).await, Ok(Some(_))) {
+                repository = Some(at);
+                break;
+            }
+        }
         let workspace = folders.iter().position(|folder| *folder == fs.places().workspace);
-        let top = repositories.iter().position(|is| *is).or(workspace).unwrap_or(0);
+        let top = repository.or(workspace).unwrap_or(0);
 
         let mut ignores = Self::default();
         for at in (1..=top).rev() {
-            let paths = Self::files_in(folders[at], |name| name != ".git" || repositories[at]);
-            let read = async |path: PathBuf| {
+            let mut files = Vec::new();
+            for path in Self::files_in(folders[at], |name| name != ".git" || repository == Some(at))
+            {
                 let bytes = fs.read(&path, 0..MAX_BYTES).await.unwrap_or_default();
-                (path, bytes)
-            };
-            ignores = ignores.inside(folders[at], join_all(paths.into_iter().map(read)).await);
+                files.push((path, bytes));
+            }
+            ignores = ignores.inside(folders[at], files);
         }
         Ok(ignores)
     }

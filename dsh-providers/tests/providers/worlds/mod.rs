@@ -69,7 +69,7 @@ async fn a_machine_with_only_busybox_conforms_and_says_that_it_has_no_sandbox() 
     check_world(harness.context()).await;
     let processes = harness.context().get::<dyn Processes>().ok_or("no processes")?;
     assert!(processes.can_confine().await.unwrap_err().contains("bwrap: there is no such program"));
-    Ok(())
+    Ok(harness.shutdown().await?)
 }
 
 #[tokio::test]
