@@ -18,6 +18,10 @@ struct Ran {
     err: String,
 }
 
+fn path_of(example: &str) -> PathBuf {
+    std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(example)
+}
+
 impl Folder {
     fn new(name: &str, files: &[(&str, &str)]) -> Self {
         let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
@@ -29,9 +33,7 @@ impl Folder {
 
     /// The example sees only `environment`, so no key of the developer's can reach a provider.
     fn run(&self, example: &str, arguments: &[&str], environment: &[(&str, &str)]) -> Ran {
-        let examples =
-            std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples");
-        let mut command = Command::new(examples.join(example));
+        let mut command = Command::new(path_of(example));
         command.args(arguments).current_dir(&self.0).env_clear().envs(environment.iter().copied());
         let output = command.output().expect("the example is built");
         let text = |bytes| String::from_utf8(bytes).unwrap();
@@ -277,4 +279,39 @@ fn otel_exports_nested_spans_with_no_content() {
     let tokens =
         serde_json::json!({ "key": "gen_ai.usage.input_tokens", "value": { "intValue": "52" } });
     assert!(spans[0]["attributes"].as_array().unwrap().contains(&tokens) && !body.contains("Oslo"));
+}
+
+#[test]
+#[cfg(feature = "tools")]
+#[ignore = "needs Linux with user namespaces"]
+fn coding_agent_mends_a_failing_test_through_the_real_tools() {
+    let passed = ["PATH", "HOME", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN"]
+        .map(|name| Some((name, std::env::var(name).ok()?)));
+    let environment =
+        Vec::from_iter(passed.iter().flatten().map(|(name, value)| (*name, value.as_str())));
+    let ran = Folder::new("coding", &[]).run("coding_agent", &[], &environment);
+    let (before, after) = ran.stdout().split_once("+fn twice(n: u8) -> u8 { n * 2 }").unwrap();
+    assert!(
+        before.contains("0 passed; 1 failed") && after.contains("1 passed; 0 failed"),
+        "{ran:?}"
+    );
+    assert!(include_str!("../examples/coding_agent.rs").lines().count() < 40);
+}
+
+#[test]
+#[cfg(feature = "tools")]
+#[ignore = "needs the official MCP SDK, in the Python at DSH_TEST_PYTHON"]
+fn mcp_server_serves_the_official_client_by_either_handshake() {
+    let folder = Folder::new("mcp/work", &[]);
+    let mut python = Command::new(std::env::var("DSH_TEST_PYTHON").unwrap());
+    python
+        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/check_mcp.py"))
+        .arg(path_of("mcp_server"));
+    let output = python.current_dir(&folder.0).output().unwrap();
+    assert_eq!(
+        output.stdout,
+        b"2025-11-25\n2026-07-28\n",
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
 }

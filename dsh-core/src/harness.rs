@@ -64,6 +64,7 @@ impl Harness {
             plugins::default_loop.named("default_loop"),
             Retries::default().named("retry"),
             IdleTimeout::default().named("idle_timeout"),
+            plugins::image_fallback.named("image_fallback"),
             plugins::storage.named("storage").provides::<dyn crate::storage::Storage>(),
             plugins::settings.named("settings").provides::<crate::settings::PluginSettings>(),
             plugins::sandbox.named("sandbox").provides::<crate::sandbox::Sandbox>(),
@@ -200,7 +201,7 @@ type Extension = Arc<dyn Fn(&Context) -> Context + Send + Sync>;
 ///
 /// It begins with the [base plugins](plugins) under these names: `sessions`, `models`, `tools`,
 /// `system_prompt`, `loops`, `agents`, `store` (in memory), `default_loop`, [`retry`](Retries),
-/// [`idle_timeout`](IdleTimeout), [`storage`](crate::storage), [`settings`](crate::settings),
+/// [`idle_timeout`](IdleTimeout), `image_fallback`, [`storage`](crate::storage), [`settings`](crate::settings),
 /// [`sandbox`](crate::sandbox), [`jobs`](crate::jobs) and `ledger`.
 #[must_use = "nothing runs until `start` is awaited"]
 pub struct HarnessBuilder {

@@ -1,4 +1,5 @@
-//! Work that goes on beside an agent's turns, such as a server. It ends with its agent, or its process.
+//! Work that goes on beside an agent's turns, such as a server. It ends with its agent, with the plugin that
+//! started it, or with its process.
 //!
 //! ```
 //! use dsh_core::jobs::Jobs;
@@ -7,7 +8,7 @@
 //! /// Starts a backup, and returns the job's id.
 //! #[tool]
 //! async fn back_up(agent: LocalAgent, jobs: Inject<Jobs>) -> Result<String> {
-//!     jobs.start(&agent, "backup", |job| async move {
+//!     jobs.start(agent.context(), &agent, "backup", |job| async move {
 //!         job.write(b"copying\n");
 //!         Ok("3 files copied".into())
 //!     })
@@ -17,9 +18,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use cordis::{CancelToken, Context, Effect, Result};
+use cordis::{CancelToken, Context, Effect, Result, Runtime};
 use dsh_session::{ErrorCode, Failure, Log, Message, Source};
-use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 use crate::LocalAgent;
@@ -48,31 +48,22 @@ pub async fn jobs(ctx: Context) -> Result<()> {
     Ok(())
 }
 
-#[derive(Debug)]
-struct Board {
-    /// Its tasks are dropped only after they have had their grace.
-    tasks: Option<cordis::Scope>,
-    jobs: Arc<Mutex<Vec<Job>>>,
-}
+/// An agent's jobs, and the context of their tasks.
+type Board = (Context, Arc<Mutex<Vec<Job>>>);
 
-impl Board {
-    fn new(ctx: &Context, grace: Duration) -> Self {
-        let (tasks, jobs) = (ctx.scope("tasks").ok(), Arc::<Mutex<Vec<Job>>>::default());
-        let (all, runtime) = (jobs.clone(), ctx.runtime().clone());
-        ctx.defer(move || async move {
-            let all = all.lock().clone();
-            runtime.timeout(grace, join_all(all.iter().map(Job::stop))).await;
-        });
-        Self { tasks, jobs }
+/// One job. Clones share it.
+#[derive(Clone)]
+pub struct Job(Arc<Shared>);
+
+impl std::fmt::Debug for Job {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Job").field(&self.id()).finish()
     }
 }
 
-/// One job. Clones share it.
-#[derive(Debug, Clone)]
-pub struct Job(Arc<Shared>);
-
-#[derive(Debug)]
 struct Shared {
+    runtime: Arc<dyn Runtime>,
+    grace: Duration,
     number: u64,
     label: String,
     stop: CancelToken,
@@ -126,9 +117,14 @@ impl Job {
         self.0.ended.cancelled().await;
     }
 
-    async fn stop(&self) {
+    /// Stops it, and returns once it has ended.
+    pub async fn stop(&self) {
         self.0.stop.cancel();
-        self.wait().await;
+        if self.0.runtime.timeout(self.0.grace, self.wait()).await.is_none() {
+            let task = self.0.state.lock().task.take();
+            task.map(|task| task.dispose());
+            self.wait().await;
+        }
     }
 
     fn end(&self, ending: String) {
@@ -147,12 +143,13 @@ impl Drop for EndOnDrop {
 }
 
 impl Jobs {
-    /// Starts `work`, which returns a few words on how it ended. Returns the job's id.
+    /// Starts `work`, which returns a few words on how it ended, as an effect of `ctx`. Returns the job's id.
     ///
     /// # Errors
     /// If the agent runs as many as it may, or is disposed.
     pub fn start<Fut>(
         &self,
+        ctx: &Context,
         agent: &LocalAgent,
         label: &str,
         work: impl FnOnce(Job) -> Fut + Send + 'static,
@@ -160,12 +157,10 @@ impl Jobs {
     where
         Fut: Future<Output = Result<String>> + Send + 'static,
     {
-        let board =
-            self.0.get_or_insert_with(agent, |ctx| Board::new(ctx, agent.limits().grace))?;
-        let tasks = board.tasks.as_ref().ok_or(cordis::KernelError::Inactive)?;
+        let board = self.0.get_or_insert_with(agent, Self::new_board)?;
         // The log's length has grown since any job of an earlier process began.
         let unused = agent.session().read(Log::len);
-        let mut jobs = board.jobs.lock();
+        let mut jobs = board.1.lock();
         if jobs.iter().filter(|job| job.ending().is_none()).count() >= MAX_RUNNING {
             return Err(format!("{MAX_RUNNING} jobs are running already; stop one first.").into());
         }
@@ -173,6 +168,8 @@ impl Jobs {
             jobs.extract_if(.., |job| job.ending().is_some()).next();
         }
         let job = Job(Arc::new(Shared {
+            runtime: ctx.runtime().clone(),
+            grace: agent.limits().grace,
             number: jobs.last().map_or(0, |last| last.0.number + 1).max(unused),
             label: label.lines().next().unwrap_or_default().chars().take(200).collect(),
             stop: CancelToken::new(),
@@ -184,7 +181,9 @@ impl Jobs {
         drop(jobs);
 
         let (own, agent) = (EndOnDrop(job.clone()), agent.clone());
-        let task = tasks.spawn(async move {
+        let stopping = job.clone();
+        let tie = ctx.defer(move || async move { stopping.stop().await });
+        let task = board.0.spawn(async move {
             let EndOnDrop(job) = &own;
             let ending = work(job.clone()).await.unwrap_or_else(|error| format!("failed: {error}"));
             let unnoticed = !job.0.stop.is_cancelled() && Arc::strong_count(&job.0.waiters) == 1;
@@ -193,6 +192,7 @@ impl Jobs {
             if unnoticed {
                 tell(&agent, Message::context(SOURCE, notice)).await;
             }
+            tie.dispose();
         });
         job.0.state.lock().task = Some(task.label("job"));
         Ok(job.id())
@@ -200,7 +200,7 @@ impl Jobs {
 
     /// The jobs of `agent`, oldest first: those that run, and the last that have ended, up to 100.
     pub fn list(&self, agent: &LocalAgent) -> Vec<Job> {
-        self.0.get(agent).map(|board| board.jobs.lock().clone()).unwrap_or_default()
+        self.0.get(agent).map(|board| board.1.lock().clone()).unwrap_or_default()
     }
 
     /// One of those.
@@ -215,18 +215,16 @@ impl Jobs {
         })
     }
 
-    /// Stops a job, and returns once it has ended.
-    ///
-    /// # Errors
-    /// If the agent has none with this id.
-    pub async fn stop(&self, agent: &LocalAgent, id: &str) -> Result<Job, Failure> {
-        let job = self.get(agent, id)?;
-        if agent.context().runtime().timeout(agent.limits().grace, job.stop()).await.is_none() {
-            let task = job.0.state.lock().task.take();
-            task.map(|task| task.dispose());
-            job.wait().await;
-        }
-        Ok(job)
+    fn new_board(ctx: &Context) -> Board {
+        // The tasks are dropped only after they have had their grace.
+        let tasks = ctx.scope("tasks").map_or_else(|_| ctx.clone(), |scope| Context::clone(&scope));
+        let jobs = Arc::<Mutex<Vec<Job>>>::default();
+        let all = jobs.clone();
+        ctx.defer(move || {
+            let all = all.lock().clone();
+            async move { drop(futures_util::future::join_all(all.iter().map(Job::stop)).await) }
+        });
+        (tasks, jobs)
     }
 }
 

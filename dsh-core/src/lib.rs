@@ -109,7 +109,7 @@ pub mod plugins {
     pub use crate::agent::agents;
     pub use crate::budget::ledger;
     pub use crate::jobs::jobs;
-    pub use crate::model::models;
+    pub use crate::model::{image_fallback, models};
     pub use crate::sandbox::sandbox;
     pub use crate::settings::settings;
     pub use crate::storage::storage;

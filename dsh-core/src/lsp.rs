@@ -29,7 +29,6 @@ pub trait Lsp {
 
 /// How a place relates to a name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Relation {
     /// It defines it.
     Definition,

@@ -1,5 +1,16 @@
-//! What connects dsh to the outside world: model APIs over four protocols, credentials, and with the features
-//! `sqlite` and `postgres`, session stores. It runs on Tokio.
+//! What connects dsh to the outside world. It runs on Tokio.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | | model APIs over four protocols, and a credentials file |
+//! | `sqlite`, `postgres` | session stores |
+//! | `local` | `local_world`: this machine's files and processes, with a sandbox |
+//! | `remote` | `ssh_world` and `command_world` |
+//! | `e2b` | `e2b_world` |
+//! | `memory-fs` | `MemoryFs`, for tests |
+//! | `lsp` | `language_servers` |
+//! | `mcp` | `McpServer` |
+//! | `web` | `http_fetch`, `searxng` and `brave_search` |
 //!
 //! ```no_run
 //! use dsh_core::prelude::*;
@@ -18,19 +29,31 @@
 
 mod credentials;
 mod http;
+#[cfg(feature = "lsp")]
+mod lsp;
+#[cfg(feature = "mcp")]
+mod mcp;
 mod provider;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 mod store;
+#[cfg(feature = "web")]
+mod web;
 mod wire;
 #[cfg(feature = "memory-fs")]
 mod world;
 
 pub use credentials::credentials_file;
+#[cfg(feature = "lsp")]
+pub use lsp::*;
+#[cfg(feature = "mcp")]
+pub use mcp::McpServer;
 pub use provider::{Provider, catalogue, models};
 /// For [`Provider::http_client`].
 pub use reqwest;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 pub use store::*;
+#[cfg(feature = "web")]
+pub use web::*;
 pub use wire::Protocol;
 #[cfg(feature = "memory-fs")]
 pub use world::*;

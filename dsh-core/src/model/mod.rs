@@ -33,6 +33,7 @@ mod assemble;
 pub(crate) mod attempt;
 mod concurrency;
 mod idle;
+mod images;
 mod price;
 mod retry;
 
@@ -47,6 +48,7 @@ use futures_util::{Stream, StreamExt, stream};
 
 pub use concurrency::ConcurrencyLimit;
 pub use idle::IdleTimeout;
+pub use images::image_fallback;
 pub use price::Price;
 pub use retry::{Fallback, Retries, RetryScheduled};
 

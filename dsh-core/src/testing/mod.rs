@@ -29,6 +29,8 @@ mod adapter;
 #[cfg(feature = "testing")]
 mod crashes;
 #[cfg(feature = "testing")]
+mod lookups;
+#[cfg(feature = "testing")]
 mod recorded;
 #[cfg(feature = "testing")]
 mod replay;
@@ -43,6 +45,8 @@ pub use adapter::{Canned, FakeProvider, check_adapter};
 #[cfg(feature = "testing")]
 pub use crashes::{Scenario, check_crashes};
 use dsh_session::Log;
+#[cfg(feature = "testing")]
+pub use lookups::{LspSample, check_lsp, check_web_fetch, check_web_search};
 #[cfg(feature = "testing")]
 pub use replay::{Replay, Rerecord, assert_replays};
 pub use scripted::{ScriptedModel, ScriptedReply, call, fail, say};

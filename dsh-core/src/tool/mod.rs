@@ -124,8 +124,8 @@ impl Tools {
         self.registry.list(ctx).iter().map(|tool| tool.schema().clone()).collect()
     }
 
-    /// The tools that a step offers. The reader comes once there is something to read.
-    pub(crate) fn offered(&self, agent: &LocalAgent) -> Vec<Arc<ToolSchema>> {
+    /// The tools that a step of `agent` offers: those of its scope, and `read_output` once there is something to read.
+    pub fn offered(&self, agent: &LocalAgent) -> Vec<Arc<ToolSchema>> {
         let mut tools = self.schemas(agent.context());
         if spill::has_spills(agent.session()) && tools.iter().all(|it| it.name != spill::READER) {
             tools.extend(self.find(agent.context(), spill::READER).map(|it| it.schema().clone()));

@@ -29,13 +29,21 @@ pub struct ToolOutput {
     pub concludes: bool,
     /// Messages that enter the next step, after all of this step's results.
     pub context: Vec<Message>,
+    pub(crate) shown: Option<usize>,
 }
 
 impl ToolOutput {
     /// A success.
     pub fn new(content: impl Into<Block>) -> Self {
         let content = vec![content.into()];
-        Self { content, error: None, meta: Value::Null, concludes: false, context: Vec::new() }
+        Self {
+            content,
+            error: None,
+            meta: Value::Null,
+            concludes: false,
+            context: Vec::new(),
+            shown: None,
+        }
     }
 
     /// A failure, with a message that the model can act on.
@@ -59,6 +67,11 @@ impl ToolOutput {
         Self { concludes: true, ..self }
     }
 
+    /// Shows the model only the first `bytes` of its text, and how to read the rest, which the store keeps.
+    pub fn show_first(self, bytes: usize) -> Self {
+        Self { shown: Some(bytes), ..self }
+    }
+
     /// Adds to [`context`](Self::context).
     pub fn add_context(mut self, message: Message) -> Self {
         self.context.push(message);
@@ -71,13 +84,13 @@ impl ToolOutput {
     }
 
     pub(super) fn into_outcome(self, call: CallId) -> ToolOutcome {
-        let Self { content, error, meta, concludes, context } = self;
+        let Self { content, error, meta, concludes, context, .. } = self;
         ToolOutcome { call, content, error, meta, concludes, context, reviewed: false }
     }
 
     pub(super) fn from_outcome(outcome: ToolOutcome) -> Self {
         let ToolOutcome { content, error, meta, concludes, context, .. } = outcome;
-        Self { content, error, meta, concludes, context }
+        Self { content, error, meta, concludes, context, shown: None }
     }
 }
 

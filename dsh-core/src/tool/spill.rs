@@ -45,7 +45,8 @@ impl ToolOutput {
     /// If it has more than `limit` bytes of text, attaches that to the session and keeps its two ends.
     pub(super) fn spill(&mut self, session: &Session, call: &CallId, limit: usize) {
         let len: usize = self.content.iter().filter_map(Block::as_text).map(str::len).sum();
-        if len <= limit {
+        let shown = self.shown.take().filter(|shown| *shown < len);
+        if len <= limit && shown.is_none() {
             return;
         }
         let text = self.text();
@@ -56,8 +57,8 @@ impl ToolOutput {
 
         let gap = |left_out| format!("\n[{left_out} bytes left out]\n");
         let room = limit.saturating_sub(gap(len).len() + 1 + way_to_read(call, len).len());
-        let head = text.floor_char_boundary(room - room / 4);
-        let tail = text.ceil_char_boundary(len - room / 4);
+        let (head, tail) = shown.map_or((room - room / 4, room / 4), |shown| (shown.min(room), 0));
+        let (head, tail) = (text.floor_char_boundary(head), text.ceil_char_boundary(len - tail));
         // The way comes last, where pruning keeps it.
         let cut = [&text[..head], &gap(tail - head), &text[tail..], "\n", &way_to_read(call, head)];
         self.content.retain(|block| block.as_text().is_none());

@@ -52,7 +52,7 @@ impl Clients {
         Ok(Self { local: OnceLock::new(), remote: Ok(build(builder)?).into(), custom: true })
     }
 
-    pub(super) fn for_url(&self, url: &Url) -> Result<&Client, &reqwest::Error> {
+    pub(crate) fn for_url(&self, url: &Url) -> Result<&Client, &reqwest::Error> {
         if is_local(url) && !self.custom {
             self.local.get_or_init(|| build(local())).as_ref()
         } else {

@@ -4,7 +4,8 @@ mod body;
 pub(crate) mod client;
 mod events;
 mod failure;
-#[cfg(any(feature = "e2b", feature = "web"))]
+#[cfg(any(feature = "e2b", feature = "mcp", feature = "web"))]
+#[cfg_attr(not(all(feature = "e2b", feature = "web")), allow(dead_code))]
 pub(crate) mod service;
 
 use std::collections::VecDeque;

@@ -1,9 +1,17 @@
 //! Plain requests to services other than models. Each error reads on from the service's name.
 
 use dsh_core::credentials::Secret;
+use reqwest::header::HeaderValue;
 use reqwest::{RequestBuilder, Response};
 
 const MAX_ANSWER_BYTES: usize = 8 << 20;
+
+pub(crate) fn secret_header(value: &Secret) -> Result<HeaderValue, &'static str> {
+    let mut value =
+        HeaderValue::try_from(value.expose()).map_err(|_| "a key has a control character")?;
+    value.set_sensitive(true);
+    Ok(value)
+}
 
 /// An error with its causes, and without the address, which may hold a key.
 pub(crate) fn cause(error: reqwest::Error) -> String {

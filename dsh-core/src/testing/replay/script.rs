@@ -149,7 +149,14 @@ impl Outputs {
 fn output(returned: &ToolReturned, context: Vec<Message>) -> Option<(CallId, ToolOutput)> {
     let ToolReturned { message, error, meta, concludes, .. } = returned.clone();
     let result = message.tool_result()?;
-    let output = ToolOutput { content: result.content.clone(), error, meta, concludes, context };
+    let output = ToolOutput {
+        content: result.content.clone(),
+        error,
+        meta,
+        concludes,
+        context,
+        shown: None,
+    };
     Some((result.tool_call_id.clone(), output))
 }
 

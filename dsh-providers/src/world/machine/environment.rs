@@ -8,7 +8,6 @@ pub(in crate::world) const PASSED: &[&str] = &[
     "ANDROID_HOME",
     "ASDF_DATA_DIR",
     "CARGO_HOME",
-    "CARGO_TARGET_DIR",
     "CC",
     "CONDA_PREFIX",
     "CXX",

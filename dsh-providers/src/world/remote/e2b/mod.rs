@@ -8,7 +8,7 @@ use std::time::Duration;
 use dsh_core::cordis::{Context, Inject, Plugin, Result};
 use dsh_core::credentials::{Credentials, Secret};
 use envd::Envd;
-use reqwest::header::{HeaderMap, HeaderValue};
+use reqwest::header::HeaderMap;
 use reqwest::{Client, Method, RequestBuilder};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -98,16 +98,9 @@ impl Api {
         let request = self
             .client
             .request(method, format!("{}{path}", self.url))
-            .header("x-api-key", secret(&key)?);
+            .header("x-api-key", service::secret_header(&key)?);
         Ok(answer(with_json(request, &body), &key).await?)
     }
-}
-
-fn secret(value: &Secret) -> Result<HeaderValue> {
-    let mut value = HeaderValue::try_from(value.expose())
-        .map_err(|_| "a key of E2B has a control character")?;
-    value.set_sensitive(true);
-    Ok(value)
 }
 
 fn with_json(request: RequestBuilder, body: &Value) -> RequestBuilder {
@@ -177,7 +170,7 @@ impl Plugin for E2bWorld {
         headers.insert("e2b-sandbox-id", id.try_into()?);
         headers.insert("e2b-sandbox-port", ENVD_PORT.into());
         if !token.expose().is_empty() {
-            headers.insert("x-access-token", secret(&token)?);
+            headers.insert("x-access-token", service::secret_header(&token)?);
         }
         let envd = Envd::new(ctx.scope("streams")?, &url, headers, token)?;
         super::provide(&ctx, envd, &self.workspace, &self.passed).await

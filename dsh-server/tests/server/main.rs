@@ -1,0 +1,8 @@
+//! MCP in both directions: our server with our client, and each with the reference implementations.
+
+#![cfg(feature = "mcp")]
+#![allow(clippy::unwrap_used, reason = "helpers of tests")]
+
+mod both;
+mod reference;
+mod support;

@@ -1,0 +1,83 @@
+//! Tools for a model, as plugins. They know only the seams of `dsh-core`, so they work in any
+//! [world](dsh_core::world), and keep to the agent's [sandbox](dsh_core::sandbox).
+//!
+//! ```
+//! use dsh_core::prelude::*;
+//! use dsh_core::testing::{ScriptedModel, call, say};
+//! use dsh_providers::MemoryFs;
+//!
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<()> {
+//! let files = MemoryFs::new().file("greeting.txt", "Helo\n");
+//! let model = ScriptedModel::new([
+//!     call("read", json!({ "file_path": "greeting.txt" })),
+//!     call("edit", json!({ "file_path": "greeting.txt", "old_string": "Helo", "new_string": "Hello" })),
+//!     say("Done."),
+//! ]);
+//! let harness = Harness::builder().plugin(model).plugin(files.clone()).plugin(dsh_tools::file_tools).start().await?;
+//! harness.agent("scripted/model").create().await?.run("Mend the greeting.").await?;
+//! assert_eq!(files.text("greeting.txt").unwrap(), "Hello\n");
+//! # Ok(()) }
+//! ```
+
+#![allow(
+    clippy::missing_errors_doc,
+    reason = "each plugin fails only if its scope has one of its tools already"
+)]
+
+mod approval;
+mod context;
+pub mod files;
+mod jobs;
+mod lsp;
+mod search;
+mod shell;
+mod terminal;
+mod web;
+
+pub use context::sandbox_context;
+use dsh_core::prelude::*;
+use dsh_core::session::{ErrorCode, Failure};
+use dsh_core::tool::Tools;
+pub use files::{editor_tool, file_tools};
+pub use jobs::job_tools;
+pub use lsp::lsp_tool;
+pub use search::search_tools;
+pub use shell::{persistent_shell_tool, shell_tool};
+pub use terminal::terminal_tools;
+pub use web::{web_fetch_tool, web_search_tool};
+
+/// Plugin: what an agent needs to work on code. It mounts [`file_tools`], [`search_tools`], [`shell_tool`],
+/// [`job_tools`], [`terminal_tools`] and [`sandbox_context`].
+pub async fn coding_tools(ctx: Context) -> Result<()> {
+    ctx.plugin(file_tools);
+    ctx.plugin(search_tools);
+    ctx.plugin(shell_tool);
+    ctx.plugin(job_tools);
+    ctx.plugin(terminal_tools);
+    ctx.plugin(sandbox_context);
+    Ok(())
+}
+
+fn register(ctx: &Context, tools: &Tools, all: impl IntoIterator<Item = Tool>) -> Result<()> {
+    all.into_iter().try_for_each(|tool| Ok(tools.register(ctx, tool).map(drop)?))
+}
+
+fn invalid(why: impl std::fmt::Display) -> Error {
+    Failure::new(ErrorCode::InvalidArgs, why).into()
+}
+
+/// Runs work that may take a while off the executor.
+async fn compute<T: Send + 'static>(
+    agent: &LocalAgent,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    agent.context().runtime().blocking(work).await?
+}
+
+/// Such as "1 line" or "2 lines".
+fn counted(count: impl TryInto<u64>, noun: &str) -> String {
+    match count.try_into().unwrap_or(u64::MAX) {
+        1 => format!("1 {noun}"),
+        count => format!("{count} {noun}s"),
+    }
+}

@@ -1,0 +1,91 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use dsh_core::prelude::*;
+use dsh_core::sandbox::Workspace;
+use dsh_core::tool::Tools;
+use dsh_core::world::{Found, Search};
+
+use crate::{counted, register};
+
+const FILES_SHOWN: usize = 100;
+const LINES_SHOWN: usize = 250;
+
+/// Plugin: the tools `glob` and `grep`.
+pub async fn search_tools(ctx: Context, tools: Inject<Tools>) -> Result<()> {
+    register(&ctx, &tools, [glob(), grep()])
+}
+
+/// Finds files by name, the newest first. Ignored files are left out.
+#[tool(read_only, timeout = Duration::from_secs(30))]
+async fn glob(
+    /// Such as `*.rs`, which matches at any depth, or `src/**/*.{ts,tsx}`.
+    pattern: String,
+    /// The folder to search. The default is the workspace.
+    path: Option<String>,
+    agent: LocalAgent,
+) -> Result<ToolOutput> {
+    let workspace = Workspace::of(&agent).await?;
+    let found = workspace.search(within(path, Some(pattern))).await?;
+    let lines = found.files.iter().map(|file| workspace.display(&file.path) + "\n");
+    Ok(report(&found, "file", lines, FILES_SHOWN))
+}
+
+/// Finds the lines of text files that match a regular expression. Ignored files are left out.
+#[tool(read_only, timeout = Duration::from_secs(30))]
+async fn grep(
+    /// In ripgrep's syntax. Begin it with `(?i)` to ignore case.
+    pattern: String,
+    /// The file or folder to search. The default is the workspace.
+    path: Option<String>,
+    /// Only files that match this glob, such as `*.py`.
+    include: Option<String>,
+    agent: LocalAgent,
+) -> Result<ToolOutput> {
+    let workspace = Workspace::of(&agent).await?;
+    let found = workspace.search(within(path, include).pattern(pattern).limit(2000)).await?;
+    let lines = found.files.iter().flat_map(|file| {
+        let mut heading = Some(workspace.display(&file.path) + "\n");
+        file.lines.iter().map(move |line| {
+            format!("{}  {}: {}\n", heading.take().unwrap_or_default(), line.number, line.text)
+        })
+    });
+    Ok(report(&found, "line", lines, LINES_SHOWN))
+}
+
+/// A glob that begins outside the folder, as an absolute one does, moves the search there.
+fn within(folder: Option<String>, glob: Option<String>) -> Search {
+    let mut root = PathBuf::from(folder.unwrap_or_default());
+    let Some(glob) = glob.filter(|glob| !glob.is_empty()) else { return Search::new(root) };
+    let plain = &glob[..glob.find(['*', '?', '[', '{', '\\']).unwrap_or(glob.len())];
+    match plain
+        .rfind('/')
+        .filter(|_| ["/", "~/", "../"].iter().any(|start| glob.starts_with(start)))
+    {
+        Some(end) => {
+            root =
+                if glob.starts_with('~') { glob[..=end].into() } else { root.join(&glob[..=end]) };
+            Search::new(root).glob(format!(".{}", &glob[end..]))
+        }
+        None => Search::new(root).glob(glob),
+    }
+}
+
+fn report(
+    found: &Found,
+    noun: &str,
+    items: impl Iterator<Item = String>,
+    shown: usize,
+) -> ToolOutput {
+    let items = Vec::from_iter(items);
+    let mut heading = format!("Found {}", counted(found.total, noun));
+    if (items.len() as u64) < found.total {
+        heading += &format!(", of which the first {} are kept", items.len());
+    }
+    if found.unread > 0 {
+        heading += &format!("; {} could not be read", counted(found.unread, "path"));
+    }
+    heading += ".\n";
+    let first = heading.len() + items.iter().take(shown).map(String::len).sum::<usize>();
+    ToolOutput::new(heading + &items.concat()).show_first(first)
+}
