@@ -1,4 +1,4 @@
-"""Has the official MCP client use the `mcp_server` example, whose path is the argument, in the current folder."""
+"""Has the official MCP client use the `mcp_server` example, whose path is the argument."""
 
 import asyncio
 import pathlib

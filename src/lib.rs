@@ -39,3 +39,15 @@ mod testing_agents {}
 #[cfg(feature = "testing")]
 #[doc = include_str!("../docs/testing-plugins.md")]
 mod testing_plugins {}
+
+#[cfg(feature = "tools")]
+#[doc = include_str!("../docs/worlds.md")]
+mod worlds {}
+
+#[cfg(feature = "tools")]
+#[doc = include_str!("../docs/built-in-tools.md")]
+mod built_in_tools {}
+
+#[cfg(feature = "tools")]
+#[doc = include_str!("../docs/mcp.md")]
+mod mcp {}

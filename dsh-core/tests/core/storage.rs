@@ -1,5 +1,6 @@
 use dsh_core::budget::{Budget, Ledger};
 use dsh_core::prelude::*;
+use dsh_core::settings::PluginSettings;
 use dsh_core::storage::{Storage, Table};
 use dsh_core::testing::{ScriptedModel, check_ledger, say};
 use futures_util::future::try_join_all;
@@ -70,5 +71,39 @@ async fn a_table_refuses_what_it_could_not_give_back() -> Result<()> {
     assert_fails(texts.set("n", &"x".repeat(16 << 20)).await, "at most 16 MiB");
     assert_fails(texts.update("n", |text| text.push('x')).await, "doesn't fit");
     assert_eq!(numbers.get("n").await?, Some(1.5));
+    Ok(())
+}
+
+#[tokio::test]
+async fn settings_outlast_their_process_and_only_what_was_changed_is_kept() -> Result<()> {
+    #[derive(Debug, PartialEq, serde::Serialize, serde::Deserialize, JsonSchema)]
+    struct Weather {
+        days: u8,
+        hours: u8,
+    }
+    let folder = tempfile::tempdir()?;
+    let start = async |default| {
+        let harness = on_files(&folder).await?;
+        let settings = harness.context().get::<PluginSettings>().ok_or("no settings")?;
+        let own = settings.register(
+            harness.context(),
+            "weather",
+            Weather { days: default, hours: default },
+        )?;
+        Ok::<_, Error>((harness, settings, own))
+    };
+    let (first, settings, _) = start(1).await?;
+    let update = |changes| settings.update(first.context(), "weather", changes);
+    update(json!({ "days": 7, "hours": 7 })).await?;
+    update(json!({ "hours": null })).await?;
+    assert_fails(update(json!({ "days": 8, "hours": 999 })).await, "hours: invalid value");
+    assert_fails(
+        update(json!({ "Days": 8 })).await,
+        r#"there is no `Days`, only ["days", "hours"]"#,
+    );
+
+    let (second, settings, own) = start(2).await?;
+    assert_eq!(own.get().await?, Weather { days: 7, hours: 2 });
+    assert_eq!(settings.list(second.context()).await?[0].value, json!({ "days": 7, "hours": 2 }));
     Ok(())
 }

@@ -321,6 +321,11 @@ async fn git_cargo_and_python_work_inside() -> Result<()> {
             .await?;
     assert_eq!(user.bash("git status --short").await, "?? .gitignore\n?? Cargo.toml\n?? src/\n");
     assert_eq!(user.bash("cargo build -q --offline && target/debug/demo").await, "Hello, world!\n");
+    // Even a folder that has been still for a while is looked at again.
+    user.bash("mkdir -p a/b; sleep 3").await;
+    user.bash("true").await;
+    fs::create_dir(folder.path().join("a/b/.git"))?;
+    assert_has(&user.bash("mkdir a/b/.git/hooks").await, "Read-only file system");
     let python = "import multiprocessing, os, socket, tempfile\n\
                   socket.create_connection((s := socket.create_server(('127.0.0.1', 0))).getsockname())\n\
                   tempfile.TemporaryFile(); os.openpty()\n\

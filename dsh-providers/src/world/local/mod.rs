@@ -5,6 +5,7 @@ mod direct;
 mod fs;
 #[cfg(target_os = "linux")]
 mod namespaces;
+mod placeholders;
 mod processes;
 mod streams;
 mod survey;

@@ -12,8 +12,9 @@ use rustix::process::{self as os, Pid, WaitId, WaitIdOptions, WaitOptions};
 use tokio::sync::{OnceCell, oneshot};
 
 use super::child::{self, Launch};
+use super::placeholders::Placeholders;
 use super::streams::{self, End, Ends};
-use super::survey::{Placeholders, survey};
+use super::survey::Surveyor;
 use crate::world::failed_at;
 use crate::world::jail::{self, bubblewrap, seatbelt};
 use crate::world::machine::supervisor::Started;
@@ -28,6 +29,7 @@ enum Jailer {
 
 pub(super) struct LocalProcesses {
     machine: Arc<Machine>,
+    surveyor: Arc<Surveyor>,
     candidates: &'static [Jailer],
     /// The first of those that works here.
     jailer: OnceCell<Result<Jailer, String>>,
@@ -41,7 +43,7 @@ impl LocalProcesses {
             "macos" => &[Jailer::Seatbelt],
             _ => &[],
         };
-        Self { machine, candidates, jailer: OnceCell::new() }
+        Self { machine, surveyor: Arc::default(), candidates, jailer: OnceCell::new() }
     }
 
     async fn jailer(&self) -> Result<Jailer, String> {
@@ -65,7 +67,7 @@ impl LocalProcesses {
         let on_terminal = matches!(command.streams, Streams::Terminal { .. });
         let ((report_start, started), (report_exit, exit)) =
             (oneshot::channel(), oneshot::channel());
-        let executor = tokio::runtime::Handle::current();
+        let (executor, surveyor) = (tokio::runtime::Handle::current(), self.surveyor.clone());
 
         // Tokio waits only for processes that it starts itself.
         let wait = move || {
@@ -74,8 +76,8 @@ impl LocalProcesses {
                 Ok(placeholders) => placeholders,
                 Err(error) => return drop(report_start.send(Err(error))),
             };
-            let launched =
-                prepare(&machine, &command, folder, jailer).and_then(|(mut words, launch)| {
+            let launched = prepare(&machine, &surveyor, &command, folder, jailer).and_then(
+                |(mut words, launch)| {
                     let _reactor = executor.enter();
                     let ends = streams::connect(&mut words, command.streams)?;
                     let pid = child::spawn(words, Launch { mark, on_terminal, ..launch });
@@ -85,7 +87,8 @@ impl LocalProcesses {
                         })?,
                         ends,
                     ))
-                });
+                },
+            );
             let (pid, ends) = match launched {
                 Ok(launched) => launched,
                 Err(error) => return drop((placeholders, report_start.send(Err(error)))),
@@ -118,6 +121,7 @@ impl LocalProcesses {
 
 fn prepare(
     machine: &Machine,
+    surveyor: &Surveyor,
     command: &Command,
     folder: PathBuf,
     jailer: Option<Jailer>,
@@ -126,7 +130,7 @@ fn prepare(
         return Err(failed_at(&folder, ErrorKind::NotFound, "there is no such folder"));
     }
     let mut launch = Launch::default();
-    let plan = |confinement: &Confinement| jail::plan(confinement, survey(confinement));
+    let plan = |confinement: &Confinement| jail::plan(confinement, surveyor.survey(confinement));
     let mut words = match jailer.zip(command.confinement.as_ref()) {
         None => Vec::new(),
         Some((Jailer::Seatbelt, confinement)) => seatbelt::prefix(confinement),

@@ -1,92 +1,110 @@
 //! Looking at this machine's files before a confined command starts.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::fs::{self, DirBuilder, File};
-use std::io::{
-    self,
-    ErrorKind::{AlreadyExists, PermissionDenied, ReadOnlyFilesystem},
-};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
 
 use dsh_core::sandbox::Confinement;
+use dsh_core::world::{Entry, Kind};
+use parking_lot::Mutex;
+use rustix::fs::{AtFlags, CWD};
 
-use crate::world::failed_at;
-use crate::world::jail::{self, PLACEHOLDER_MODE, Survey};
+use super::direct;
+use crate::world::jail::{self, Survey};
 
-pub(super) fn survey(confinement: &Confinement) -> Survey {
-    let look = |path: PathBuf| Some((path.clone(), path.symlink_metadata().ok()?.is_dir()));
-    Survey {
-        named: jail::paths_of(confinement).into_iter().filter_map(look).collect(),
-        of_git: confinement.project.as_deref().map(of_git).unwrap_or_default(),
-    }
+/// A file system's clock may be this coarse, so a folder that changed more recently can change unnoticed.
+const SETTLED: Duration = Duration::from_secs(2);
+const MAX_PROJECTS: usize = 64;
+
+/// Remembers the folders of each project, and lists again only those that have changed.
+#[derive(Default)]
+pub(super) struct Surveyor(Mutex<HashMap<PathBuf, Folder>>);
+
+#[derive(Default)]
+struct Folder {
+    /// Its inode and the time of its last change, when it was listed.
+    listed_as: Option<(u64, i64, i64)>,
+    of_git: Vec<(OsString, bool)>,
+    inner: Vec<(OsString, Folder)>,
 }
 
-fn of_git(project: &Path) -> BTreeMap<PathBuf, bool> {
-    let (mut found, mut folders) = (BTreeMap::new(), VecDeque::from([(project.to_owned(), 1)]));
-    while let Some((folder, depth)) = folders.pop_front() {
-        if depth == Confinement::GIT_DEPTH {
-            // Asking for three names costs less than listing.
-            let paths = Confinement::GIT_NAMES.map(|name| folder.join(name)).into_iter();
-            found.extend(
-                paths.filter_map(|path| {
-                    Some((path.clone(), path.symlink_metadata().ok()?.is_dir()))
-                }),
+impl Surveyor {
+    pub(super) fn survey(&self, confinement: &Confinement) -> Survey {
+        let look = |path: PathBuf| Some((path.clone(), path.symlink_metadata().ok()?.is_dir()));
+        let mut survey = Survey {
+            named: jail::paths_of(confinement).into_iter().filter_map(look).collect(),
+            ..Survey::default()
+        };
+        if let Some(project) = &confinement.project {
+            let mut known = self.0.lock().remove(project).unwrap_or_default();
+            let settled = (SystemTime::now() - SETTLED)
+                .duration_since(SystemTime::UNIX_EPOCH)
+                .unwrap_or_default();
+            known.search(
+                CWD,
+                project.as_os_str(),
+                &mut project.clone(),
+                (1, settled),
+                &mut survey.of_git,
             );
-            continue;
+            let mut projects = self.0.lock();
+            if projects.len() >= MAX_PROJECTS {
+                projects.clear();
+            }
+            projects.insert(project.clone(), known);
         }
-        for entry in folder.read_dir().into_iter().flatten().flatten() {
-            let (name, is_folder) =
-                (entry.file_name(), entry.file_type().is_ok_and(|it| it.is_dir()));
+        survey
+    }
+}
+
+impl Folder {
+    /// It is `name` in `parent`, and that is `path`.
+    fn search(
+        &mut self,
+        parent: BorrowedFd<'_>,
+        name: &OsStr,
+        path: &mut PathBuf,
+        (depth, settled): (usize, Duration),
+        found: &mut BTreeMap<PathBuf, bool>,
+    ) {
+        let Ok(stat) = rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW) else { return };
+        #[allow(clippy::unnecessary_cast, reason = "the fields' types differ between systems")]
+        let state = (stat.st_ino as u64, stat.st_ctime as i64, stat.st_ctime_nsec as i64);
+        let is_known = self.listed_as == Some(state);
+        let opened = (!is_known || !self.inner.is_empty())
+            .then(|| direct::readable(parent, name).ok())
+            .flatten();
+        if !is_known {
+            self.list(opened.as_ref(), depth < Confinement::GIT_DEPTH);
+            self.listed_as = Some(state)
+                .filter(|_| opened.is_some() && state.1.unsigned_abs() < settled.as_secs());
+        }
+        found.extend(self.of_git.iter().map(|(name, is_folder)| (path.join(name), *is_folder)));
+        let Some(opened) = opened else { return };
+        for (name, inner) in &mut self.inner {
+            path.push(&*name);
+            inner.search(opened.as_fd(), name, path, (depth + 1, settled), found);
+            path.pop();
+        }
+    }
+
+    fn list(&mut self, opened: Option<&File>, go_deeper: bool) {
+        let mut known = HashMap::<_, _>::from_iter(self.inner.drain(..));
+        self.of_git.clear();
+        for Entry { name, kind } in
+            opened.and_then(|it| direct::entries(it).ok()).unwrap_or_default()
+        {
             if Confinement::GIT_NAMES.iter().any(|it| name == *it) {
-                found.insert(entry.path(), is_folder);
-            } else if is_folder && !jail::NOT_SEARCHED.iter().any(|it| name == *it) {
-                folders.push_back((entry.path(), depth + 1));
-            }
-        }
-    }
-    found
-}
-
-/// Keeps an empty folder at each reserved name that has nothing. Removing one would free that name in every
-/// sandbox, so all who count on them share a lock on the project, in any process, and the last removes them.
-pub(super) struct Placeholders {
-    project: Option<File>,
-    paths: Vec<PathBuf>,
-}
-
-impl Placeholders {
-    pub(super) fn new(confinement: &Confinement) -> io::Result<Self> {
-        let project = confinement.project.as_ref().and_then(|project| File::open(project).ok());
-        let is_busy = |it: &File| matches!(it.try_lock_shared(), Err(fs::TryLockError::WouldBlock));
-        for _ in (0..500).take_while(|_| project.as_ref().is_some_and(is_busy)) {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        let placeholders = Self { project, paths: jail::reserved(confinement).collect() };
-        for path in &placeholders.paths {
-            match DirBuilder::new()
-                .mode(PLACEHOLDER_MODE)
-                .create(path)
-                .map_err(|error| error.kind())
+                self.of_git.push((name, kind == Kind::Folder));
+            } else if go_deeper
+                && kind == Kind::Folder
+                && !jail::NOT_SEARCHED.iter().any(|it| name == *it)
             {
-                // Where we can make nothing, neither can the command.
-                Ok(()) | Err(AlreadyExists | PermissionDenied | ReadOnlyFilesystem) => {}
-                Err(kind) => return Err(failed_at(path, kind, kind)),
+                self.inner.push(known.remove_entry(&name).unwrap_or((name, Folder::default())));
             }
-        }
-        Ok(placeholders)
-    }
-}
-
-impl Drop for Placeholders {
-    fn drop(&mut self) {
-        let Some(project) = &self.project else { return };
-        if project.unlock().is_ok() && project.try_lock().is_ok() {
-            let is_ours =
-                |path: &&PathBuf| path.symlink_metadata().is_ok_and(|it| it.mode() & 0o1000 != 0);
-            self.paths.iter().filter(is_ours).for_each(|path| drop(fs::remove_dir(path)));
-            project.unlock().ok();
         }
     }
 }

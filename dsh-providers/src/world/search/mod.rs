@@ -3,7 +3,6 @@
 pub(super) mod by_reading;
 pub(super) mod ignores;
 
-use std::cmp::Reverse;
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -31,6 +30,8 @@ pub(super) struct Query {
     searcher: Searcher,
     found: Found,
     kept: usize,
+    /// Set once it has as many as it may return.
+    oldest_kept: Option<SystemTime>,
 }
 
 fn invalid(what: &str, error: impl std::fmt::Display) -> io::Error {
@@ -77,6 +78,7 @@ impl Query {
             search,
             found: Found::default(),
             kept: 0,
+            oldest_kept: None,
         })
     }
 
@@ -103,7 +105,9 @@ impl Query {
     /// Takes a file, in a search that doesn't read them.
     pub(super) fn add_name(&mut self, path: PathBuf, modified: SystemTime) {
         self.found.total += 1;
-        self.keep(FoundFile { path, modified: Some(modified), lines: Vec::new() });
+        if Some(modified) >= self.oldest_kept {
+            self.keep(FoundFile { path, modified: Some(modified), lines: Vec::new() });
+        }
     }
 
     /// Takes the lines of a file that match.
@@ -134,12 +138,16 @@ impl Query {
         self.found.files.push(file);
         if self.kept / 2 > self.search.limit {
             self.prune();
+            self.oldest_kept = self.found.files.last().and_then(|file| file.modified);
         }
     }
 
     fn prune(&mut self) {
         let Self { found: Found { files, .. }, search, kept, .. } = self;
-        files.sort_by(|a, b| (Reverse(a.modified), &a.path).cmp(&(Reverse(b.modified), &b.path)));
+        // Comparing bytes is many times quicker than comparing parts.
+        files.sort_by(|a, b| {
+            b.modified.cmp(&a.modified).then_with(|| a.path.as_os_str().cmp(b.path.as_os_str()))
+        });
         *kept = 0;
         files.retain_mut(|file| {
             let room = search.limit - *kept;
