@@ -2,9 +2,13 @@
 
 use std::path::PathBuf;
 use std::process::Stdio;
+use std::sync::Arc;
 
 use dsh_core::world::{Command, Fs};
 use dsh_providers::{SshWorld, ssh_world};
+use parking_lot::Mutex;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
 
 use super::lifetimes::{assert_unload_leaves_nothing, eventually};
 use super::*;
@@ -12,14 +16,18 @@ use super::*;
 struct Server {
     folder: tempfile::TempDir,
     port: u16,
-    process: tokio::process::Child,
+    /// Those that it relays to `sshd`. Aborting one cuts it.
+    connections: Arc<Mutex<JoinSet<()>>>,
+    _process: tokio::process::Child,
 }
 
 impl Server {
     async fn start() -> Result<Self> {
         let (folder, sshd) = (tempfile::tempdir()?, PathBuf::from(std::env::var("DSH_TEST_SSHD")?));
         let at = |name: &str| folder.path().join(name).display().to_string();
-        let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+        let relay = TcpListener::bind("127.0.0.1:0").await?;
+        let (port, inner) =
+            (relay.local_addr()?.port(), std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?);
         for key in ["host", "user", "other"] {
             let mut keygen = std::process::Command::new("ssh-keygen");
             assert!(
@@ -40,12 +48,25 @@ impl Server {
             "-o",
             "PidFile=none",
         ]);
-        server.args(["-o", &format!("ListenAddress=127.0.0.1:{port}")]);
+        server.args(["-o", &format!("ListenAddress={inner}")]);
         server.args(["-o", &format!("AuthorizedKeysFile={}.pub", at("user"))]);
         let process = server.stderr(Stdio::null()).kill_on_drop(true).spawn()?;
-        eventually(|| std::net::TcpStream::connect(("127.0.0.1", port)).is_ok()).await;
+        eventually(|| std::net::TcpStream::connect(inner).is_ok()).await;
         std::fs::create_dir(at("work"))?;
-        Ok(Self { folder, port, process })
+        let connections = Arc::<Mutex<JoinSet<()>>>::default();
+        let relayed = connections.clone();
+        tokio::spawn(async move {
+            while let Ok(((mut client, _), mut server)) =
+                async { Ok::<_, Error>((relay.accept().await?, TcpStream::connect(inner).await?)) }
+                    .await
+            {
+                client.set_nodelay(true).and(server.set_nodelay(true)).ok();
+                relayed.lock().spawn(async move {
+                    drop(tokio::io::copy_bidirectional(&mut client, &mut server).await)
+                });
+            }
+        });
+        Ok(Self { folder, port, connections, _process: process })
     }
 
     /// With a list of known hosts in which the server has this key.
@@ -89,17 +110,16 @@ async fn a_host_with_an_unknown_or_changed_key_is_refused() -> Result<()> {
 }
 
 #[tokio::test]
-#[ignore = "needs `sshd` at DSH_TEST_SSHD, and `pkill`"]
+#[ignore = "needs `sshd` at DSH_TEST_SSHD"]
 async fn a_lost_connection_fails_its_commands_cleans_up_and_is_made_again() -> Result<()> {
     let server = Server::start().await?;
     let harness = start(server.world("host.known")).await?;
     let temp = || harness.context().get::<dyn Fs>().map(|fs| fs.places().temp.clone());
     let (first, processes) = (temp().ok_or("no files")?, harness.context().get::<dyn Processes>());
     let running =
-        processes.ok_or("no processes")?.spawn(Command::new("sleep").args(["600"])).await?;
+        processes.ok_or("no processes")?.spawn(Command::new("sleep").args(["60"])).await?;
 
-    let sessions = server.process.id().ok_or("no server")?.to_string();
-    assert!(std::process::Command::new("pkill").args(["-9", "-P", &sessions]).status()?.success());
+    server.connections.lock().abort_all();
     assert!(!matches!(running.finish(b"").await, Ok(Finished { code: 0, .. })));
     eventually(|| !first.exists() && temp().is_some_and(|temp| temp != first)).await;
     assert_eq!(run(&harness, "echo back").await?.stdout, "back\n");
