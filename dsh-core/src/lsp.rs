@@ -6,7 +6,8 @@ use cordis::Result;
 
 use crate::sandbox::Workspace;
 
-/// Answers questions about the files of a workspace, as they are on disk at that moment. Whatever it starts
+/// Answers questions about the files of a workspace, as they are on disk at that moment, though it may miss
+/// a change to an ignored one. Whatever it starts
 /// for that runs in the workspace's sandbox. Each `file` is [resolved](Workspace::to_read).
 ///
 /// Test a provider with `testing::check_lsp`.

@@ -69,6 +69,8 @@ pub struct Described {
     pub name: String,
     /// Their JSON Schema.
     pub schema: Value,
+    /// What they are until they are changed.
+    pub defaults: Value,
     /// Their present value.
     pub value: Value,
 }
@@ -158,13 +160,14 @@ impl PluginSettings {
             all.push(Described {
                 name: it.name.clone(),
                 schema: it.schema.clone(),
+                defaults: it.defaults.clone(),
                 value: it.value().await?,
             });
         }
         Ok(all)
     }
 
-    /// Sets the fields that `changes` names, all or none. `null` gives a field its default again.
+    /// Sets the fields that `changes` names, all or none. A field that is set to its default follows that again.
     ///
     /// # Errors
     /// If there are no such settings or no such field, a value doesn't fit, or the storage fails.
@@ -178,7 +181,7 @@ impl PluginSettings {
         let apply = |stored: &mut Map<String, Value>| {
             for (field, value) in changes {
                 match value {
-                    Value::Null => stored.remove(field),
+                    _ if it.defaults.get(field) == Some(value) => stored.remove(field),
                     _ if fields.contains(&field) => stored.insert(field.clone(), value.clone()),
                     _ => {
                         return Err(refused(&format_args!(

@@ -6,7 +6,7 @@ use dsh_core::sandbox::Workspace;
 use dsh_core::tool::Tools;
 use dsh_core::world::{Found, Search};
 
-use crate::{counted, register};
+use crate::{counted, invalid, register};
 
 const FILES_SHOWN: usize = 100;
 const LINES_SHOWN: usize = 250;
@@ -26,7 +26,7 @@ async fn glob(
     agent: LocalAgent,
 ) -> Result<ToolOutput> {
     let workspace = Workspace::of(&agent).await?;
-    let found = workspace.search(within(path, Some(pattern))).await?;
+    let found = workspace.search(within(path, Some(pattern))?).await?;
     let lines = found.files.iter().map(|file| workspace.display(&file.path) + "\n");
     Ok(report(&found, "file", lines, FILES_SHOWN))
 }
@@ -43,7 +43,7 @@ async fn grep(
     agent: LocalAgent,
 ) -> Result<ToolOutput> {
     let workspace = Workspace::of(&agent).await?;
-    let found = workspace.search(within(path, include).pattern(pattern).limit(2000)).await?;
+    let found = workspace.search(within(path, include)?.pattern(pattern).limit(2000)).await?;
     let lines = found.files.iter().flat_map(|file| {
         let mut heading = Some(workspace.display(&file.path) + "\n");
         file.lines.iter().map(move |line| {
@@ -53,22 +53,19 @@ async fn grep(
     Ok(report(&found, "line", lines, LINES_SHOWN))
 }
 
-/// A glob that begins outside the folder, as an absolute one does, moves the search there.
-fn within(folder: Option<String>, glob: Option<String>) -> Search {
-    let mut root = PathBuf::from(folder.unwrap_or_default());
-    let Some(glob) = glob.filter(|glob| !glob.is_empty()) else { return Search::new(root) };
-    let plain = &glob[..glob.find(['*', '?', '[', '{', '\\']).unwrap_or(glob.len())];
-    match plain
-        .rfind('/')
-        .filter(|_| ["/", "~/", "../"].iter().any(|start| glob.starts_with(start)))
-    {
-        Some(end) => {
-            root =
-                if glob.starts_with('~') { glob[..=end].into() } else { root.join(&glob[..=end]) };
-            Search::new(root).glob(format!(".{}", &glob[end..]))
-        }
-        None => Search::new(root).glob(glob),
+/// The folders that a glob begins with move the search there, even if they are ignored or lie outside.
+fn within(folder: Option<String>, glob: Option<String>) -> Result<Search> {
+    let root = PathBuf::from(folder.unwrap_or_default());
+    let Some(glob) = glob.filter(|glob| !glob.is_empty()) else { return Ok(Search::new(root)) };
+    if glob.starts_with('!') || !glob.contains('{') && glob.replace(' ', "").contains(",*") {
+        return Err(invalid(
+            "Give one glob, of the files that you want. For several kinds, write `*.{rs,py}`.",
+        ));
     }
+    let plain = &glob[..glob.find(['*', '?', '[', '{', '\\']).unwrap_or(glob.len())];
+    let Some(end) = plain.rfind('/') else { return Ok(Search::new(root).glob(glob)) };
+    let root = if glob.starts_with("~/") { glob[..=end].into() } else { root.join(&glob[..=end]) };
+    Ok(Search::new(root).glob(format!(".{}", &glob[end..])))
 }
 
 fn report(

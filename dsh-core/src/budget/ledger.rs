@@ -19,10 +19,12 @@ pub trait Ledger {
     async fn add(&self, account: &str, spend: Spend) -> Result<Spend>;
 }
 
+#[derive(Clone)]
 struct StoredLedger {
+    ctx: Context,
     totals: Table<Spend>,
     /// Accounts share these by the hash of their names.
-    queues: [Queue; 16],
+    queues: Arc<[Queue; 16]>,
 }
 
 /// Charges that come while one is written are written together next, so a busy account costs few syncs.
@@ -43,7 +45,18 @@ impl StoredLedger {
         self.totals.clone().of(account.strip_prefix("owner:").map(Into::into))
     }
 
-    async fn write(&self, account: &str, payments: Vec<Payment>) {
+    fn queue(&self, account: &str) -> &Queue {
+        &self.queues[stable_hash(account) as usize % self.queues.len()]
+    }
+
+    async fn write(&self, account: &str) {
+        let queue = self.queue(account);
+        let _turn = queue.writing.lock().await;
+        let payments =
+            Vec::from_iter(queue.waiting.lock().extract_if(.., |it| it.account == account));
+        if payments.is_empty() {
+            return;
+        }
         let mut before = Spend::NOTHING;
         let add = |total: &mut Spend| {
             before = *total;
@@ -63,16 +76,15 @@ impl Ledger for StoredLedger {
         if spend == Spend::NOTHING {
             return Ok(self.table(account).get(account).await?.unwrap_or_default());
         }
-        let queue = &self.queues[stable_hash(account) as usize % self.queues.len()];
-        let (sender, mut total) = oneshot::channel();
-        queue.waiting.lock().push(Payment { account: account.into(), spend, total: sender });
-        let _turn = queue.writing.lock().await;
-        if let Some(total) = total.try_recv()? {
-            return total;
-        }
-        let payments = queue.waiting.lock().extract_if(.., |it| it.account == account).collect();
-        self.write(account, payments).await;
-        total.await?
+        let (sender, total) = oneshot::channel();
+        let (own, account) = (self.clone(), account.to_owned());
+        // The write is for others too, so it must not end with this caller.
+        self.ctx.spawn(async move {
+            let payment = Payment { account: account.clone(), spend, total: sender };
+            own.queue(&account).waiting.lock().push(payment);
+            own.write(&account).await;
+        });
+        total.await.map_err(|_| "the ledger was unloaded")?
     }
 }
 
@@ -83,6 +95,10 @@ impl Ledger for StoredLedger {
 /// If the service is provided already.
 pub async fn ledger(ctx: Context, storage: Inject<dyn Storage>) -> Result<()> {
     let totals = Table::new(storage.0, "ledger");
-    ctx.provide::<dyn Ledger>(Arc::new(StoredLedger { totals, queues: Default::default() }))?;
+    ctx.provide::<dyn Ledger>(Arc::new(StoredLedger {
+        ctx: ctx.clone(),
+        totals,
+        queues: Default::default(),
+    }))?;
     Ok(())
 }

@@ -8,7 +8,8 @@ use dsh_session::{Block, ErrorCode, History, LogEvent, Message, RequestId};
 
 use super::{RequestError, Retry};
 
-const SIGNS: [&str; 4] = ["image", "vision", "multimodal", "multi-modal"];
+/// How words begin that speak of images. `revision` and `read_image` don't.
+const SIGNS: [&str; 5] = ["image", "input_image", "vision", "multimodal", "multi-modal"];
 const NOTE: &str = "[There was an image here. The model's provider refused it, and may take none.]";
 
 /// Plugin: when a provider refuses a request for an image, puts a note in the place of each image that tools
@@ -21,7 +22,9 @@ pub async fn image_fallback(ctx: Context) -> Result<()> {
     ctx.on(|event: RequestError| async move {
         let said = event.failure.message.to_ascii_lowercase();
         let refused = event.failure.code == ErrorCode::InvalidRequest
-            && SIGNS.iter().any(|sign| said.contains(sign));
+            && said
+                .split(|it: char| !it.is_alphanumeric() && !"_-".contains(it))
+                .any(|word| SIGNS.iter().any(|sign| word.starts_with(sign)));
         if !refused || !matches!(event.request, RequestId::Step(_)) {
             return Ok(None);
         }

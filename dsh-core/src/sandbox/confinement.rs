@@ -14,8 +14,8 @@ pub enum Access {
     Write,
 }
 
-/// The limits of a command. By default it can read every file, change none, and reach no network. It never
-/// reaches another process, or a socket in the file system.
+/// The limits of a command. By default it can read every file, change none, and reach no network. It can't
+/// signal or inspect another process, or open a socket in the file system.
 ///
 /// All its paths must be [resolved](crate::world::Fs::resolve).
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

@@ -94,7 +94,8 @@ impl SandboxPolicy {
         Self { network: true, ..self }
     }
 
-    /// Lets this be changed whenever the workspace may be.
+    /// Lets this be changed whenever the workspace may be. If it is missing when a command starts, it is made
+    /// as a folder.
     pub fn writable(mut self, path: impl Into<PathBuf>) -> Self {
         self.writable.push(path.into());
         self

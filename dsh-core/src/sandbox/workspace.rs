@@ -271,6 +271,29 @@ impl Workspace {
             None => self.root.clone(),
         });
         let command = command.env("TMPDIR", self.temp.to_string_lossy());
-        Ok(processes.spawn(command.confined(self.confinement.clone())).await?)
+        Ok(processes.spawn(command.confined(self.for_commands().await?)).await?)
+    }
+
+    /// An OS can guard or open only what exists.
+    async fn for_commands(&self) -> Result<Option<Confinement>> {
+        let Some(mut confinement) = self.confinement.clone() else { return Ok(None) };
+        if let Some(home) = &self.fs.places().home {
+            for folder in START_UP.iter().filter_map(|name| Path::new(name).parent()) {
+                let folder = home.join(folder).components().collect::<PathBuf>();
+                if confinement.access(&folder) == Access::Write {
+                    confinement.set(folder, Access::Read);
+                }
+            }
+        }
+        if confinement.access(&self.root) != Access::Write {
+            confinement.project = None;
+        }
+        for (path, access) in &confinement.rules {
+            let is_extra = *access == Access::Write && ![&self.root, &self.temp].contains(&path);
+            if is_extra && self.fs.stat(path).await?.is_none() {
+                self.fs.create_folder(path).await?;
+            }
+        }
+        Ok(Some(confinement))
     }
 }

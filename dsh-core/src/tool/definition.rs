@@ -104,7 +104,11 @@ impl Tool {
         body: impl ToolFn<A, M>,
     ) -> Self {
         // Any other crate in the build can switch on the validator's fetching of files and URLs.
-        let validator = jsonschema::options().offline().build(&parameters);
+        let options = jsonschema::options().offline();
+        // Schemas that come from OpenAPI 3.0 are of the fourth draft, and don't say so.
+        let validator = options.build(&parameters).or_else(|error| {
+            options.with_draft(jsonschema::Draft::Draft4).build(&parameters).map_err(|_| error)
+        });
         let validator = validator.map_err(|error| error.to_string());
         let flaw = validator.as_ref().err().map(|error| format!("its schema is invalid: {error}"));
         let start = move |call: &Call| {

@@ -109,6 +109,25 @@ async fn a_shared_budget_without_a_working_ledger_allows_nothing() -> Result<()>
 }
 
 #[tokio::test]
+async fn a_payer_who_leaves_does_not_fail_the_others() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let harness = Harness::builder().store(jsonl_store(folder.path())).start().await?;
+    let ledger = harness.context().get::<dyn Ledger>().ok_or("no ledger")?;
+    let mut step = Spend::default();
+    step.steps = 1;
+    let mut payments = [(); 3].map(|()| ledger.add("team", step));
+    for payment in &mut payments {
+        assert!(futures_util::FutureExt::now_or_never(payment).is_none());
+    }
+    let [first, mut second, third] = payments;
+    first.await?;
+    futures_util::FutureExt::now_or_never(&mut second);
+    drop(second);
+    assert_eq!(third.await?.steps, 3);
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_money_cap_refuses_a_model_of_unknown_price() -> Result<()> {
     let model = echo();
     let agent =

@@ -95,7 +95,7 @@ async fn settings_outlast_their_process_and_only_what_was_changed_is_kept() -> R
     let (first, settings, _) = start(1).await?;
     let update = |changes| settings.update(first.context(), "weather", changes);
     update(json!({ "days": 7, "hours": 7 })).await?;
-    update(json!({ "hours": null })).await?;
+    update(json!({ "hours": 1 })).await?;
     assert_fails(update(json!({ "days": 8, "hours": 999 })).await, "hours: invalid value");
     assert_fails(
         update(json!({ "Days": 8 })).await,

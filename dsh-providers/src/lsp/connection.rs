@@ -1,6 +1,6 @@
 //! JSON-RPC with a language server, and what it has said unasked.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -28,8 +28,8 @@ pub(super) struct Connection {
 pub(super) struct State {
     /// The answer to the latest request.
     answer: Value,
-    /// The tokens of the work that it has begun and not ended.
-    pub(super) busy: HashSet<String>,
+    /// The work that it has begun and not ended, by token: what it calls that, and when it last spoke of it.
+    pub(super) busy: HashMap<String, (String, Instant)>,
     /// How much work it has begun in all.
     pub(super) begun: u64,
     /// The file that is open, and its version.
@@ -130,7 +130,15 @@ impl State {
             }
             Some("$/progress") if params["value"]["kind"] == "begin" => {
                 self.begun += 1;
-                self.busy.insert(params["token"].to_string());
+                let words =
+                    ["title", "message"].map(|it| params["value"][it].as_str().unwrap_or_default());
+                let name = format!("{:.300}", words.join(" ").trim());
+                self.busy.insert(params["token"].to_string(), (name, Instant::now()));
+            }
+            Some("$/progress") if params["value"]["kind"] == "report" => {
+                self.busy
+                    .entry(params["token"].to_string())
+                    .and_modify(|work| work.1 = Instant::now());
             }
             Some("$/progress") if params["value"]["kind"] == "end" => {
                 self.busy.remove(&params["token"].to_string());

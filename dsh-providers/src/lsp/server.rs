@@ -18,6 +18,7 @@ use super::connection::Connection;
 
 const MAX_FILE_BYTES: u64 = 8 << 20;
 const MAX_WATCHED: usize = 200_000;
+const TSSERVER: &str = "typescript.tsserverRequest";
 
 /// The protocol has no word for "ready", or for "those were all the diagnostics". Silence has to do.
 const QUIET_AFTER_CHANGE: Duration = Duration::from_millis(300);
@@ -180,12 +181,28 @@ impl Server {
         }
     }
 
+    async fn patiently(&self, wait: impl Future<Output = Result<()>>) -> Result<()> {
+        if let Ok(done) = timeout(PATIENCE, wait).await {
+            return done;
+        }
+        let mut names = Vec::new();
+        // Some show an error as work that never ends. That must not hold up the next question.
+        self.connection.state.send_modify(|state| {
+            names.extend(state.busy.values().map(|(name, _)| name.clone()));
+            state.busy.retain(|_, (_, heard)| heard.elapsed() < PATIENCE / 2);
+        });
+        Err(match &*names {
+            [] => "The language server has said nothing final of this file. Some are silent if it has no problem.".into(),
+            _ => format!("The language server is still at work on {names:?}; ask again.").into(),
+        })
+    }
+
     /// An answer that is given while it loads may lack most of the project, so it is asked again.
     async fn ask(&mut self, method: &str, params: Value) -> Result<Value> {
         let (content_modified, server_cancelled, no_such_method) = (-32801, -32802, -32601);
         let mut tries = 0..5;
         loop {
-            patiently(self.settle(QUIET_AFTER_CHANGE)).await?;
+            self.patiently(self.settle(QUIET_AFTER_CHANGE)).await?;
             let (begun, last_try) = (self.connection.state.borrow().begun, tries.next().is_none());
             let answer = self.connection.request(method, &params).await?;
             // Some report each search as work of its own, but have ended that by now.
@@ -227,9 +244,11 @@ impl Server {
             Relation::Reference => "references",
             Relation::Implementation => "implementation",
         };
+        // What is in an archive has an address of another kind.
+        let name = |uri: &Value| path(uri).or_else(|| Some(uri.as_str()?.into()));
         let read = |found: &Value| match found.get("targetUri") {
-            Some(target) => place(path(target)?, &found["targetSelectionRange"]),
-            None => place(path(&found["uri"])?, &found["range"]),
+            Some(target) => place(name(target)?, &found["targetSelectionRange"]),
+            None => place(name(&found["uri"])?, &found["range"]),
         };
         Ok(items(&self.ask_at(method, at).await?).iter().filter_map(read).collect())
     }
@@ -242,18 +261,47 @@ impl Server {
         Ok(Vec::from_iter(parts).join("\n\n").trim().into())
     }
 
+    /// TypeScript's server publishes an empty list long before the true one, but can be asked in its own terms.
+    async fn ask_tsserver(&mut self, file: &Path) -> Result<Value> {
+        let mut list = Vec::new();
+        for kind in ["syntacticDiagnosticsSync", "semanticDiagnosticsSync"] {
+            let request =
+                json!({ "command": TSSERVER, "arguments": [kind, { "file": uri(file) }] });
+            let answer = self.ask("workspace/executeCommand", request).await?;
+            let found =
+                answer["body"].as_array().ok_or("The language server did not check this file.")?;
+            list.extend(found.iter().map(|it| {
+                let from_zero = |name| it["start"][name].as_u64().unwrap_or(1).saturating_sub(1);
+                let rank = ["error", "warning"].iter().position(|name| it["category"] == *name);
+                json!({
+                    "range": { "start": { "line": from_zero("line"), "character": from_zero("offset") } },
+                    "severity": rank.unwrap_or(2) + 1,
+                    "message": it["text"],
+                })
+            }));
+        }
+        Ok(list.into())
+    }
+
     pub(super) async fn diagnostics(&mut self, file: &Path) -> Result<Vec<Diagnostic>> {
-        let list = if self.capabilities["diagnosticProvider"].is_null() {
+        let document = json!({ "textDocument": { "uri": uri(file) } });
+        let commands = items(&self.capabilities["executeCommandProvider"]["commands"]);
+        let list = if !self.capabilities["diagnosticProvider"].is_null() {
+            self.ask("textDocument/diagnostic", document).await?["items"].take()
+        } else if commands.iter().any(|it| it == TSSERVER) {
+            self.ask_tsserver(file).await?
+        } else {
+            // One that is busy checking answers this only afterwards.
+            if !self.capabilities["documentSymbolProvider"].is_null() {
+                self.connection.request("textDocument/documentSymbol", &document).await?.ok();
+                self.connection.state.send_modify(|state| state.stirred = Some(Instant::now()));
+            }
             let published = async {
                 self.connection.until(|state| state.diagnostics.is_some()).await?;
                 self.settle(QUIET_AFTER_DIAGNOSTICS).await
             };
-            patiently(published).await?;
+            self.patiently(published).await?;
             self.connection.state.borrow().diagnostics.clone().unwrap_or_default()
-        } else {
-            self.ask("textDocument/diagnostic", json!({ "textDocument": { "uri": uri(file) } }))
-                .await?["items"]
-                .clone()
         };
         let read = |found: &Value| {
             let severity = match found["severity"].as_u64() {
@@ -266,10 +314,4 @@ impl Server {
         };
         Ok(items(&list).iter().filter_map(read).collect())
     }
-}
-
-async fn patiently(wait: impl Future<Output = Result<()>>) -> Result<()> {
-    timeout(PATIENCE, wait)
-        .await
-        .map_err(|_| "The language server is still at work on the project; ask again later.")?
 }

@@ -16,9 +16,13 @@ use rmcp::{ClientHandler, Peer, RoleClient};
 use tokio::sync::Notify;
 use tokio_util::compat::{FuturesAsyncReadCompatExt, FuturesAsyncWriteCompatExt};
 
+use super::secrets::{Secrets, names_a_key};
 use super::{Address, Given, McpServer};
 use crate::credentials::look_up;
 use crate::http::{client, service};
+
+/// From the end of a program's input until it is told to terminate.
+const TIME_TO_EXIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub(super) struct Connection {
@@ -33,21 +37,14 @@ pub(super) struct Signals {
     pub(super) lost: CancelToken,
     /// The end of what a program has written as errors.
     errors: Mutex<Option<Capture>>,
-    secrets: Mutex<Vec<Secret>>,
+    pub(super) secrets: Mutex<Secrets>,
 }
 
 impl Signals {
     /// `error` with what the server has said, and without any value that it was given.
     pub(super) fn explain(&self, error: impl std::fmt::Display) -> String {
         let said = self.errors.lock().clone().map(Capture::finish).unwrap_or_default();
-        self.redact(format!("{error} {}", said.trim()).trim().into())
-    }
-
-    pub(super) fn redact(&self, text: String) -> String {
-        // A short value, such as `1`, is no secret, and is in every text.
-        let secrets = self.secrets.lock();
-        let long = secrets.iter().map(Secret::expose).filter(|secret| secret.len() >= 8);
-        long.fold(text, |text, secret| text.replace(secret, "[redacted]"))
+        self.secrets.lock().redact_error(format!("{error} {}", said.trim()).trim().into())
     }
 }
 
@@ -128,7 +125,8 @@ async fn open(
                 (*before, look_up(ctx, key).await?.ok_or_else(|| format!("{key} is not set"))?)
             }
         };
-        signals.secrets.lock().extend(value.expose().rsplit(' ').next().map(Secret::from));
+        let is_key = matches!(given, Given::Credential(..)) || names_a_key(name);
+        signals.secrets.lock().add(value.expose(), is_key);
         values.push((name.as_str(), Secret::from([before, value.expose()].concat())));
     }
     let (is_newer, handler) =
@@ -148,20 +146,26 @@ async fn open(
         own.lost.cancel();
     });
     if is_newer {
-        let (peer, own) = (peer.clone(), signals.clone());
-        ctx.spawn(async move {
-            let Ok(mut changes) =
-                peer.listen(SubscriptionFilter::builder().tools_list_changed().build()).await
-            else {
-                return;
-            };
-            loop {
-                own.look_again.notify_one();
-                let Ok(Some(_)) = changes.next().await else { return };
-            }
-        });
+        ctx.spawn(follow_changes(ctx.clone(), peer.clone(), signals.clone()));
     }
     Ok(peer)
+}
+
+/// Subscribes again whenever the stream ends, and looks at the tools in between.
+async fn follow_changes(ctx: Context, peer: Peer<RoleClient>, signals: Arc<Signals>) {
+    let mut pause = Duration::from_secs(1);
+    loop {
+        let wanted = SubscriptionFilter::builder().tools_list_changed().build();
+        let changes = peer.listen(wanted).await;
+        signals.look_again.notify_one();
+        if let Ok(mut changes) = changes {
+            while let Ok(Some(_)) = changes.next().await {
+                signals.look_again.notify_one();
+            }
+        }
+        ctx.runtime().sleep(pause).await;
+        pause = (pause * 2).min(Duration::from_secs(60));
+    }
 }
 
 async fn over_stdio(
@@ -190,8 +194,9 @@ async fn over_stdio(
         .await;
         drop(drained);
     });
+    let runtime = ctx.runtime().clone();
     ctx.defer(move || async move {
-        if tree.wait_or_stop(async {}).await.is_ok() {
+        if tree.wait_or_stop(runtime.sleep(TIME_TO_EXIT)).await.is_ok() {
             all_said.await.ok();
         }
     });
@@ -204,7 +209,7 @@ async fn over_http(
     handler: Handler,
     handshake: ClientLifecycleMode,
 ) -> Result<Running> {
-    handler.0.secrets.lock().push(url.clone());
+    handler.0.secrets.lock().add_url(url.expose());
     let header = |(name, value): (&str, Secret)| {
         Ok((
             name.try_into().map_err(|_| format!("{name:?} is not the name of a header"))?,

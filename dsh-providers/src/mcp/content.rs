@@ -7,6 +7,8 @@ use serde_json::{Value, json};
 /// What every provider takes, and the most Base64 that all take in one image.
 const IMAGE_TYPES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/webp"];
 const MAX_IMAGE_BYTES: usize = 5_000_000;
+/// The most that is logged for the host, beside what the model gets.
+const MAX_STRUCTURED_BYTES: usize = 200_000;
 
 fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
@@ -57,7 +59,8 @@ pub(super) fn of_result(result: &Value) -> ToolOutput {
         items(&result["content"]).map(block).chain(only_structured.map(|it| it.to_string().into())),
     );
     output.error = (result["isError"] == true).then_some(ErrorCode::ToolFailed);
-    output.meta(structured.map_or(Value::Null, |value| json!({ "structuredContent": value })))
+    let kept = structured.filter(|it| it.to_string().len() <= MAX_STRUCTURED_BYTES);
+    output.meta(kept.map_or(Value::Null, |value| json!({ "structuredContent": value })))
 }
 
 pub(super) fn of_resource(result: &Value) -> ToolOutput {

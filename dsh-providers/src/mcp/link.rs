@@ -80,10 +80,9 @@ impl Link {
         for tool in listed {
             let schema = tool.schema().clone();
             if !self.registered.contains_key(&schema.name) {
-                let effect = self
-                    .tools
-                    .register(&self.ctx, tool)
-                    .map_err(|error| failed(error.to_string()))?;
+                let effect = self.tools.register(&self.ctx, tool).map_err(|error| {
+                    failed(format!("{error}; leave that one out with `except`"))
+                })?;
                 self.registered.insert(schema.name.clone(), (schema, effect));
             }
         }
@@ -102,8 +101,11 @@ impl Link {
                     }
                     Address::Stdio(_) => signals.look_again.notified().await,
                 }
-                if let Err(error) = self.refresh(connection).await {
-                    return error;
+                // One refusal, such as of a rate limit, must not end the calls under way.
+                let mut pauses = (0..3).map(|tries| FIRST_PAUSE * 2u32.pow(tries));
+                while let Err(error) = self.refresh(connection).await {
+                    let Some(pause) = pauses.next() else { return error };
+                    runtime.sleep(pause).await;
                 }
                 // However often it announces a change.
                 runtime.sleep(Duration::from_millis(100)).await;

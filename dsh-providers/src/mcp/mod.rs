@@ -3,6 +3,7 @@
 mod connect;
 mod content;
 mod link;
+mod secrets;
 mod tools;
 
 use std::path::PathBuf;
@@ -37,6 +38,7 @@ pub struct McpServer {
     folder: Option<PathBuf>,
     /// `None` for all.
     allowed: Option<Vec<String>>,
+    left_out: Vec<String>,
     timeout: Duration,
     optional: bool,
 }
@@ -58,7 +60,16 @@ enum Given {
 impl McpServer {
     fn new(name: String, address: Address) -> Self {
         let (allowed, timeout) = (Some(Vec::new()), Duration::from_secs(60));
-        Self { name, address, values: Vec::new(), folder: None, allowed, timeout, optional: false }
+        Self {
+            name,
+            address,
+            values: Vec::new(),
+            folder: None,
+            allowed,
+            left_out: Vec::new(),
+            timeout,
+            optional: false,
+        }
     }
 
     /// A program of the [world](dsh_core::world) that it is mounted in, which speaks on its input and output. It
@@ -112,6 +123,12 @@ impl McpServer {
     /// Lets all its tools run without approval, those that it adds later too.
     pub fn allow_all(self) -> Self {
         Self { allowed: None, ..self }
+    }
+
+    /// Leaves out these tools, by the server's own names.
+    pub fn except(mut self, tools: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.left_out.extend(tools.into_iter().map(Into::into));
+        self
     }
 
     /// Sets how long a call, or connecting, may take. The default is a minute.

@@ -36,7 +36,11 @@ impl Connection {
             .cancellation()
             .until_cancelled(self.signals.lost.until_cancelled(request(self.peer.clone())));
         let why = match answer.await {
-            Some(Some(Ok(result))) => return Ok(serde_json::to_value(result)?),
+            Some(Some(Ok(result))) => {
+                let mut result = serde_json::to_value(result)?;
+                self.signals.secrets.lock().redact_result(&mut result);
+                return Ok(result);
+            }
             None => {
                 return Err(Failure::new(
                     ErrorCode::Aborted,
@@ -53,7 +57,7 @@ impl Connection {
             }
             Some(None) => format!("The MCP server has gone. {unknown}"),
         };
-        Err(self.signals.redact(why).into())
+        Err(self.signals.secrets.lock().redact_error(why).into())
     }
 }
 
@@ -84,7 +88,7 @@ pub(super) async fn list(connection: &Connection, server: &McpServer) -> Result<
             format!("it goes to the MCP server `{}`, which is outside the sandbox", server.name);
         tool.policy(move |_| async { Ok(Verdict::Ask(reason)) })
     };
-    Ok(tools.into_iter().map(guard).collect())
+    Ok(tools.into_iter().filter(|(name, _)| !server.left_out.contains(name)).map(guard).collect())
 }
 
 /// Its annotations are the server's own claims, so none makes it read-only, parallel or safe to repeat.

@@ -6,7 +6,7 @@ use dsh_core::credentials::Secret;
 use dsh_core::session::{ErrorCode, Failure};
 use dsh_core::web::{Page, WebFetch};
 use encoding_rs::Encoding;
-use reqwest::header::{ACCEPT, CONTENT_TYPE, LOCATION};
+use reqwest::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_TYPE, LOCATION};
 use reqwest::{Client, Proxy, Response, Url, redirect};
 
 use super::address::{PublicOnly, public_addresses};
@@ -114,7 +114,8 @@ impl Fetcher {
         let request = client
             .clone()?
             .get(url.clone())
-            .header(ACCEPT, "text/markdown, text/html;q=0.9, */*;q=0.5");
+            .header(ACCEPT, "text/markdown, text/html;q=0.9, */*;q=0.5")
+            .header(ACCEPT_ENCODING, "identity");
         Ok(request
             .send()
             .await
@@ -139,6 +140,11 @@ impl WebFetch for Fetcher {
     }
 }
 
+fn charset(text: &str) -> Option<&'static Encoding> {
+    let label = text.split_once("charset=")?.1.trim_start_matches(['"', '\'', ' ']);
+    Encoding::for_label(label.split([';', '"', '\'', '>', '/', ' ']).next()?.as_bytes())
+}
+
 async fn read(url: Url, response: Response) -> Result<Page> {
     let kind = response
         .headers()
@@ -147,19 +153,22 @@ async fn read(url: Url, response: Response) -> Result<Page> {
         .unwrap_or("text/plain");
     let (status, kind) = (response.status().as_u16(), kind.to_ascii_lowercase());
     let not_text = || format!("{url} is not text ({kind:.100})");
-    if !["text/", "json", "xml", "javascript", "yaml", "toml", "octet-stream"]
+    if !["text/", "json", "xml", "javascript", "yaml", "toml", "octet-stream", "/x-"]
         .iter()
         .any(|it| kind.contains(it))
         || kind.contains("openxml")
     {
         return Err(not_text().into());
     }
+    if response.headers().get(CONTENT_ENCODING).is_some_and(|it| it != "identity") {
+        return Err(format!("{url} is sent only compressed, which can't be read").into());
+    }
     let (body, cut_off) =
         service::body_up_to(response, MAX_BYTES).await.map_err(|why| format!("{url} {why}"))?;
-    let label = kind.split_once("charset=").and_then(|(_, rest)| rest.split(';').next());
-    let named =
-        label.and_then(|label| Encoding::for_label(label.trim_matches(['"', ' ']).as_bytes()));
     let is_html = kind.contains("html");
+    let head = String::from_utf8_lossy(&body[..body.len().min(1024)]).to_ascii_lowercase();
+    let in_page = charset(&head).filter(|_| is_html).map(Encoding::output_encoding);
+    let named = charset(&kind).or(in_page);
     let convert = move || {
         let encoding = named.unwrap_or_else(|| {
             let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);

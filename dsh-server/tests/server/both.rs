@@ -182,3 +182,59 @@ async fn a_program_that_fails_is_quoted_without_its_secrets() -> Result<()> {
     assert!(error.contains("bad key [redacted]"), "{error}");
     Ok(())
 }
+
+#[tokio::test]
+async fn a_key_in_an_address_or_echoed_in_a_result_goes_no_further() -> Result<()> {
+    let closed = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+    let absent = McpServer::http("x", format!("HTTP://{closed}?key=hunter2hunter2"));
+    let error = builder().plugin(absent.plugin()).start().await.unwrap_err().to_string();
+    assert!(!error.contains("hunter2"), "{error}");
+
+    let server = Server::start(0).await?;
+    let ctx = server.harness.context();
+    let echo =
+        |_: NoArgs| async { Err::<(), _>(format!("401 for {TOKEN} in /srv/project").into()) };
+    ctx.get::<Tools>().unwrap().register(ctx, Tool::new("echo", "Fails.", echo))?;
+    let described = server.described().set("x-folder", "/srv/project").allow_all().except(["hang"]);
+    let client = builder().plugin(described.plugin()).start().await?;
+    assert_eq!(tools_of(&client), ["mcp__sums__add", "mcp__sums__echo"]);
+    let said = use_tool(&client, "mcp__sums__echo", json!({})).await.text();
+    assert!(said.contains("401 for [redacted] in /srv/project"), "{said}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn one_refused_listing_does_not_end_a_call() -> Result<()> {
+    use axum::response::IntoResponse;
+
+    let server = Server::start(0).await?;
+    let refusals = Arc::new(Mutex::new(0..0));
+    let left = refusals.clone();
+    let limit = move |request: axum::extract::Request, next: axum::middleware::Next| {
+        let refused = request.method() == "POST" && left.lock().next().is_some();
+        async move {
+            if refused {
+                axum::http::StatusCode::TOO_MANY_REQUESTS.into_response()
+            } else {
+                next.run(request).await
+            }
+        }
+    };
+    let limited =
+        Listening::on(0, server.service.router(TOKEN).layer(axum::middleware::from_fn(limit)))?;
+    let described =
+        McpServer::http("sums", limited.url()).set("authorization", format!("Bearer {TOKEN}"));
+    let client = builder().plugin(described.allow_all().plugin()).start().await?;
+    let run = start(&client, "mcp__sums__hang", json!({})).await?;
+    server.seen.started.cancelled().await;
+
+    *refusals.lock() = 0..1;
+    let ctx = server.harness.context();
+    ctx.get::<Tools>()
+        .unwrap()
+        .register(ctx, Tool::new("new", "Is new.", |_: NoArgs| async { Ok("") }))?;
+    eventually(|| tools_of(&client).len() == 3).await;
+    assert!(refusals.lock().is_empty() && !server.seen.cancelled.is_cancelled());
+    drop(run);
+    Ok(())
+}

@@ -60,6 +60,9 @@ pub(super) async fn edit(
 }
 
 async fn target(call: &Call, path: &str) -> Result<(Workspace, PathBuf)> {
+    if path.ends_with('/') {
+        return Err(invalid("That names a folder. Name a file; its folders are made for it."));
+    }
     let workspace = Uses::Files.workspace(call).await?;
     let path =
         workspace.to_write(path).await.map_err(|error| match error.downcast_ref::<Failure>() {

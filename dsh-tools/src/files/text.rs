@@ -24,6 +24,14 @@ impl Format {
         if str::from_utf8(bytes).is_ok() {
             return Some(Self::PLAIN);
         }
+        // UTF-8 with a few bad bytes is still UTF-8.
+        let (good, bad) = bytes.utf8_chunks().fold((0, 0), |(good, bad), chunk| {
+            let wide = chunk.valid().chars().filter(|it| !it.is_ascii()).count();
+            (good + wide, bad + usize::from(!chunk.invalid().is_empty()))
+        });
+        if good > bad {
+            return Some(Self::PLAIN);
+        }
         let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
         detector.feed(bytes, whole);
         Some(Self { encoding: detector.guess(None, Utf8Detection::Allow), bom: false })

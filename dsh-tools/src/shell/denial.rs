@@ -2,7 +2,12 @@
 
 use dsh_core::sandbox::{Access, Mode, Workspace};
 
-const OF_WRITING: [&str; 2] = ["read-only file system", "erofs"];
+/// A pipe to `tail` hides the exit code, so what can hardly be other than an error counts without it.
+const OF_WRITING_FOR_SURE: [&str; 3] =
+    [": read-only file system", "] read-only file system", "file system (os error"];
+const OF_NETWORK_FOR_SURE: [&str; 3] =
+    [": network is unreachable", "could not resolve host", "temporary failure in name resolution"];
+const OF_WRITING: [&str; 3] = ["read-only file system", "erofs", "device or resource busy"];
 const OF_NETWORK: [&str; 10] = [
     "network is unreachable",
     "enetunreach",
@@ -15,7 +20,7 @@ const OF_NETWORK: [&str; 10] = [
     "couldn't connect to server",
     "could not connect to server",
 ];
-const OF_READING: [&str; 2] = ["permission denied", "no such file"];
+const OF_READING: [&str; 3] = ["permission denied", "no such file", "unsupported file type"];
 
 pub(crate) fn explain(
     workspace: &Workspace,
@@ -25,20 +30,25 @@ pub(crate) fn explain(
 ) -> Option<String> {
     let (confinement, said) = (workspace.confinement()?, output.to_ascii_lowercase());
     let says = |signs: &[&str]| signs.iter().any(|sign| said.contains(sign));
-    // A pipe to `tail` hides the code, so the plainest sign counts without it.
-    if says(&OF_WRITING[..if code == 0 { 1 } else { 2 }]) {
+    let (of_writing, of_network): (&[_], &[_]) = match code {
+        0 => (&OF_WRITING_FOR_SURE, &OF_NETWORK_FOR_SURE),
+        _ => (&OF_WRITING, &OF_NETWORK),
+    };
+    if says(of_writing) {
+        let is_home = workspace.fs().places().home.as_deref() == Some(workspace.root());
         return Some(match workspace.mode() {
             Mode::ReadOnly => "The sandbox is read-only: only $TMPDIR can be changed.".into(),
+            _ if is_home => "The workspace is the user's home, so the sandbox lets commands change only $TMPDIR.".into(),
             _ => "The sandbox lets only the workspace and $TMPDIR be changed, and not `.git` or `.dsh`.".into(),
         });
     }
-    if code == 0 {
-        return None;
-    }
-    if !confinement.network && says(&OF_NETWORK) {
+    if !confinement.network && says(of_network) {
         return Some(
             "The sandbox has no network, and each command in it has its own localhost.".into(),
         );
+    }
+    if code == 0 {
+        return None;
     }
     if said.contains("operation not permitted") && said.contains("socket") {
         return Some("The sandbox allows no Unix sockets.".into());

@@ -153,7 +153,9 @@ impl Terminals {
                 );
                 Ok("done".into())
             })?;
-            return Ok(format!("Started {id}. Read its output with job_output."));
+            return Ok(format!(
+                "Started {id}. job_output has its output once it ends, and terminal_read has it meanwhile."
+            ));
         }
         exchange(&terminal, &typed, Until::Pause, call.cancellation()).await
     }

@@ -17,6 +17,7 @@ use crate::shell::UNATTENDED;
 /// Makes the shell mark each prompt with the last exit code, keep no history file, and clear what this leaves.
 const SET_UP: &str = concat!(
     r#" _m=$(printf '\033]133;D;$?\007'); [ -z "$BASH" ] || _m="\[$_m\]"; PS1="$_m\$ "; "#,
+    r#"[ -z "$BASH" ] || bind 'set disable-completion on'; "#,
     r#"unset HISTFILE PROMPT_COMMAND _m; printf '\033[H\033[2J'"#,
     "\n"
 );

@@ -246,6 +246,22 @@ async fn commands_are_confined(site: Site) -> Result<()> {
     let snoop = "cat keys; mv conf c; cat c/keys.env; cat ~/.ssh/id; env; cat /proc/*/environ; ls -R $TMPDIR/..";
     user.neighbour().await?.bash("touch $TMPDIR/hunter2").await;
     assert!(!user.bash(snoop).await.contains("hunter2"));
+    let stranger = Site::new(local_world).await?;
+    let note = stranger.user.bash("echo hunter2 > $TMPDIR/note; printf $TMPDIR/note").await;
+    assert!(!user.bash(&format!("cat {note}")).await.contains("hunter2"));
+    stranger.user.harness.shutdown().await?;
+
+    let nested = site.outer.path().join("work/conf/deep");
+    fs::create_dir_all(nested.join(".git"))?;
+    assert_has(&user.bash("mv conf/deep conf/moved").await, "Device or resource busy");
+    let with = async |agent: dsh_core::agent::AgentBuilder| {
+        Ok::<_, Error>(User { agent: agent.create().await?, harness: user.harness.clone() })
+    };
+    let at_home = with(user.harness.agent(MODEL).cwd("~")).await?;
+    assert_has(&at_home.bash("ls; touch .bash_profile").await, "The workspace is the user's home");
+    let caching =
+        with(user.harness.agent(MODEL).plugin(SandboxPolicy::new().writable("~/cache"))).await?;
+    assert_eq!(caching.bash("touch ~/cache/f && ls ~/cache").await, "f\n");
 
     let tcp = std::net::TcpListener::bind("127.0.0.1:0")?;
     let socket = site.outer.path().join("socket");

@@ -50,6 +50,7 @@ async fn a_model_that_takes_no_images_is_told_so_and_goes_on() -> Result<()> {
         || fail(ErrorCode::InvalidRequest, "unknown variant `image_url`, expected `text`");
     let model = ScriptedModel::new([
         call("read", json!({ "file_path": "a" })),
+        fail(ErrorCode::InvalidRequest, "`read_image` is not provisioned"),
         refusal(),
         say("I can't see it."),
         refusal(),
@@ -59,9 +60,10 @@ async fn a_model_that_takes_no_images_is_told_so_and_goes_on() -> Result<()> {
         Harness::builder().plugin(model.clone()).plugin(files).plugin(dsh_tools::file_tools),
     )
     .await?;
+    assert!(user.agent.run("Open it.").await.is_err(), "this failure is not about images");
     assert_eq!(user.agent.run("Look.").await?.text(), "I can't see it.");
     assert_has(
-        &model.requests()[2].history().last().unwrap().tool_result().unwrap().text(),
+        &model.requests()[3].history().iter().find_map(|it| it.tool_result()).unwrap().text(),
         "provider refused it",
     );
     assert!(

@@ -53,6 +53,14 @@ async fn two_real_servers_conform_in_the_sandbox_here_and_on_another_machine() -
     );
     check(&local, TYPESCRIPT).await?;
     check(&remote, PYTHON).await?;
+    let wrong = (0..3000).map(|number| format!("export const n{number}: number = 'text';\n"));
+    std::fs::write(here.path().join("wrong.ts"), String::from_iter(wrong))?;
+    let found =
+        local.ok("lsp", json!({ "operation": "diagnostics", "file_path": "wrong.ts" })).await;
+    assert!(
+        found.starts_with("Found 3000 problems") && found.contains("\nwrong.ts:1:14: Error"),
+        "{found:.200}"
+    );
     Ok(local.harness.shutdown().await.and(remote.harness.shutdown().await)?)
 }
 

@@ -130,3 +130,45 @@ async fn searches_show_the_first_and_keep_the_rest() -> Result<()> {
     .await;
     Ok(())
 }
+
+#[tokio::test]
+async fn a_search_finds_what_is_named_and_refuses_what_it_would_misread() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    for (name, text) in [
+        (".git/HEAD", "ref: refs/heads/main"),
+        (".gitignore", "dist"),
+        ("app/dist/out.js", "needle"),
+        ("app/data.bin", "\0\nneedle\n"),
+    ] {
+        let path = folder.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).and(std::fs::write(path, text))?;
+    }
+    // As a sandbox makes it.
+    std::fs::create_dir(folder.path().join("app/.git"))?;
+    let user =
+        User::of(unconfined(&folder.path().join("app")).plugin(dsh_tools::coding_tools)).await?;
+    assert_eq!(user.ok("grep", json!({ "pattern": "needle" })).await, "Found 0 lines.\n");
+    assert_has(
+        &user.ok("grep", json!({ "pattern": "needle", "path": "data.bin" })).await,
+        "2: needle",
+    );
+    assert_eq!(
+        user.ok("glob", json!({ "pattern": "dist/*.js" })).await,
+        "Found 1 file.\ndist/out.js\n"
+    );
+    for include in ["!*.py", "*.rs, *.py"] {
+        user.fails("grep", json!({ "pattern": "x", "include": include }), "Give one glob").await;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn one_bad_byte_does_not_change_the_encoding() -> Result<()> {
+    let files = MemoryFs::new().file("f", ["café — ".as_bytes(), b"\xff"].concat());
+    let user = User::with_files(&files).await?;
+    assert_has(&user.read("f").await, "café — \u{fffd}");
+    let edit = json!({ "file_path": "f", "old_string": "café", "new_string": "thé" });
+    user.fails("edit", edit, "bytes that an edit would change").await;
+    user.fails("write", json!({ "file_path": "new/", "content": "" }), "names a folder").await;
+    Ok(())
+}

@@ -144,3 +144,11 @@ async fn one_that_is_wider_than_the_sandbox_now_takes_no_input_without_approval(
     );
     Ok(())
 }
+
+#[tokio::test]
+async fn a_tab_is_typed_as_it_is() -> Result<()> {
+    let terminal = Terminal::open().await?;
+    terminal.send("cat > Makefile <<EOF\nall:\n\ttrue\nEOF").await;
+    assert_eq!(std::fs::read_to_string(terminal.folder.path().join("Makefile"))?, "all:\n\ttrue\n");
+    Ok(())
+}

@@ -97,6 +97,33 @@ async fn redirects_sizes_and_nesting_have_limits() -> Result<()> {
     Ok(())
 }
 
+#[tokio::test]
+async fn a_small_page_makes_a_small_text() -> Result<()> {
+    let page = async |Path(name): Path<String>| {
+        Html(match &*name {
+            "wide" => format!("<table><tr><th>{}{}", "x".repeat(30_000), "<tr><td>y".repeat(5000)),
+            "sparse" => format!("<table><tr>{}{}", "<th>x".repeat(5000), "<tr><td>y".repeat(5000)),
+            "quoted" => format!("{}<pre>{}", "<blockquote>".repeat(120), "y\n".repeat(5000)),
+            _ => format!("<p><a href={}>{}", "x".repeat(500_000), "<p>y".repeat(5000)),
+        })
+    };
+    let latin = async || ([("content-type", "text/html")], *b"<meta charset='ISO-8859-15'>5 \xa4");
+    let packed = async || ([("content-encoding", "x-unknown")], "??");
+    let site = Router::new().route("/latin", get(latin)).route("/packed", get(packed));
+    let (user, site) = fetching_from(site.route("/{name}", get(page))).await?;
+    let web = user.harness.context().get::<dyn WebFetch>().unwrap();
+    for name in ["wide", "sparse", "quoted"] {
+        let page = web.fetch(&format!("{site}/{name}")).await?;
+        assert!(page.text.len() < 100_000, "{name}: {}", page.text.len());
+        assert_eq!((page.text.matches('y').count(), page.cut_off), (5000, false), "{name}");
+    }
+    let repeated = web.fetch(&format!("{site}/repeated")).await?;
+    assert!(repeated.cut_off && repeated.text.len() <= 5_000_000);
+    assert_eq!(web.fetch(&format!("{site}/latin")).await?.text, "5 €");
+    user.fails("web_fetch", json!({ "url": format!("{site}/packed") }), "only compressed").await;
+    Ok(())
+}
+
 /// Three hits for each query, of which the first is always the same.
 fn hits(query: &str, snippet: &str, text: &str) -> Value {
     let url = |rank| {

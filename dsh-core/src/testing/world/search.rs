@@ -55,6 +55,7 @@ pub(super) async fn patterns_find_lines_in_text_files(it: &Files<'_>) -> Result<
 pub(super) async fn ignore_files_are_heeded(it: &Files<'_>) -> Result<()> {
     let files = [
         (".gitignore", "*\n!repo/\n"),
+        ("repo/.git/HEAD", "ref: refs/heads/main"),
         ("repo/.git/info/exclude", "mine.txt"),
         ("repo/.git/note.txt", ""),
         ("repo/.gitignore", "\u{feff}/build\r\n\r\n# logs\r\nlog*\r\n"),

@@ -67,9 +67,7 @@ pub(super) fn plan(confinement: &Confinement, survey: Survey) -> io::Result<Vec<
         }
         mounts.insert(path.as_path(), (access, *is_folder));
         // Renaming a folder on the way would move it out from under its rule. A mount can't be renamed.
-        while let Some(folder) = above.next().filter(|it| confinement.access(it) == Access::Write)
-            && named.contains_key(path)
-        {
+        while let Some(folder) = above.next().filter(|it| confinement.access(it) == Access::Write) {
             mounts.insert(folder, (Access::Write, true));
         }
     }
@@ -79,16 +77,15 @@ pub(super) fn plan(confinement: &Confinement, survey: Survey) -> io::Result<Vec<
         .collect())
 }
 
-/// Checks that `spawn` can run a confined command.
-pub(super) async fn try_out<Fut>(spawn: impl FnOnce(Command) -> Fut) -> Result<(), String>
+/// Checks that `spawn` can run a confined command. The error is `Unsupported` if that started and failed.
+pub(super) async fn try_out<Fut>(spawn: impl FnOnce(Command) -> Fut) -> io::Result<()>
 where
     Fut: Future<Output = io::Result<Process>>,
 {
     let probe = Command::new("true").cwd("/").confined(Some(Confinement::default()));
-    match async { spawn(probe).await?.finish(b"").await }.await {
-        Ok(finished) if finished.code == 0 => Ok(()),
-        Ok(finished) => Err(finished.stderr.trim().into()),
-        Err(error) => Err(error.to_string()),
+    match spawn(probe).await?.finish(b"").await? {
+        finished if finished.code == 0 => Ok(()),
+        finished => Err(io::Error::new(io::ErrorKind::Unsupported, finished.stderr.trim())),
     }
 }
 

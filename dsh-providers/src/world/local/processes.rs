@@ -32,7 +32,7 @@ pub(super) struct LocalProcesses {
     surveyor: Arc<Surveyor>,
     candidates: &'static [Jailer],
     /// The first of those that works here.
-    jailer: OnceCell<Result<Jailer, String>>,
+    jailer: OnceCell<Jailer>,
 }
 
 impl LocalProcesses {
@@ -57,7 +57,7 @@ impl LocalProcesses {
             }
             Err(why)
         };
-        self.jailer.get_or_init(|| choose).await.clone()
+        self.jailer.get_or_try_init(|| choose).await.copied()
     }
 
     async fn start(&self, command: Command, jailer: Option<Jailer>) -> io::Result<Process> {

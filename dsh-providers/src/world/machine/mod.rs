@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use dsh_core::cordis::{Context, Result, Scope};
+use dsh_core::sandbox::{Access, protect};
 use dsh_core::world::{Command, Places, Shell};
 use futures_util::io::BufReader;
 use futures_util::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, FutureExt};
@@ -75,6 +76,10 @@ impl Machine {
         let (keeper, [workspace, home, temp, bash, processor, system]) =
             started.ok_or("the machine did not answer within a minute")??;
 
+        // The temp folders of all this user's worlds lie side by side.
+        if let Some(all) = Path::new(&temp).parent() {
+            protect(ctx, all, Access::Hidden);
+        }
         let tasks = ctx.scope("processes")?;
         watch(ctx, keeper, transport.clone());
         let workers = Arc::new(Workers::new(transport, library));

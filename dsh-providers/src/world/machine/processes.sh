@@ -37,11 +37,20 @@ signal_marked() {
 end_marked() {
   signal_marked TERM "$1" || return 0
   signal_marked "${2:-CONT}" "$1"
-  _tries=0
-  while [ "$_tries" -lt 80 ] && signal_marked "$([ "$_tries" -lt 58 ] && echo 0 || echo KILL)" "$1"; do
+  read_clock
+  _kill_at=$((_now + 300)) _signal=0
+  while [ "$_now" -lt $((_kill_at + 200)) ] && signal_marked "$_signal" "$1"; do
     sleep 0.05
-    _tries=$((_tries + 1))
+    read_clock
+    [ "$_now" -lt "$_kill_at" ] || _signal=KILL
   done
+  [ "$_now" -lt $((_kill_at + 200)) ] || signal_marked KILL "$1" || :
+}
+
+# Sets _now, in hundredths of a second.
+read_clock() {
+  read -r _now _ </proc/uptime
+  _now=$((${_now%.*} * 100 + 1${_now#*.} - 100))
 }
 
 remove_all() { rm -rf -- "$1" 2>/dev/null || { chmod -R u+rwx -- "$1" && rm -rf -- "$1"; }; }
@@ -65,7 +74,11 @@ keep() {
   trap '' HUP INT TERM PIPE
   cd -P -- "$1" 2>/dev/null || fail 70 "the workspace $1 is not a folder that can be entered"
   _workspace=$PWD
-  _temp=$(mktemp -d "${TMPDIR:-/tmp}/dsh-XXXXXXXX") && cd -P -- "$_temp" && _temp=$PWD || exit
+  _all=${TMPDIR:-/tmp}/dsh-$(id -u)
+  mkdir -m 700 -- "$_all" 2>/dev/null
+  # shellcheck disable=SC3067 # Every shell of Linux and macOS has it.
+  if [ -L "$_all" ] || [ ! -O "$_all" ]; then fail 71 "$_all is not a folder of this user's; set TMPDIR to another place"; fi
+  _temp=$(mktemp -d "$_all/XXXXXXXX") && cd -P -- "$_temp" && _temp=$PWD || exit
   _home=
   cd -P -- "${HOME:-/nowhere}" 2>/dev/null && _home=$PWD
   cd / || :

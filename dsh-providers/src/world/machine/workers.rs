@@ -8,10 +8,13 @@ use futures_util::future::join;
 use futures_util::{AsyncReadExt, AsyncWriteExt};
 use memchr::memmem;
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
 use super::script::{Link, Script, Transport, failure};
 
 const MAX_IDLE: usize = 4;
+/// An SSH server drops connections once ten are starting.
+const MAX_STARTING: usize = 5;
 const MAX_ANSWER_BYTES: usize = 256 << 20;
 
 /// A name that no file has, and that nothing on a machine can guess.
@@ -22,6 +25,7 @@ pub(in crate::world) fn random_name() -> String {
 pub(in crate::world) struct Workers {
     transport: Arc<dyn Transport>,
     library: Script,
+    starting: Semaphore,
     /// `None` once the world has unloaded.
     idle: Mutex<Option<Vec<Worker>>>,
 }
@@ -34,7 +38,14 @@ struct Worker {
 
 impl Workers {
     pub(super) fn new(transport: Arc<dyn Transport>, library: Script) -> Self {
-        Self { transport, library, idle: Mutex::new(Some(Vec::new())) }
+        let starting = Semaphore::new(MAX_STARTING);
+        Self { transport, library, starting, idle: Mutex::new(Some(Vec::new())) }
+    }
+
+    /// Starts `script` in a shell of its own.
+    pub(in crate::world) async fn connect(&self, script: &Script) -> io::Result<Link> {
+        let _permit = self.starting.acquire().await;
+        self.transport.connect(false).await?.start(script).await
     }
 
     pub(super) fn close(&self) {
@@ -54,7 +65,7 @@ impl Workers {
             None => {
                 let token = random_name();
                 let serve = self.library.clone().call("serve", [&token]);
-                Worker { link: self.transport.connect(false).await?.start(&serve).await?, token }
+                Worker { link: self.connect(&serve).await?, token }
             }
         };
         let (code, said) = worker.ask(script, input, sink).await?;

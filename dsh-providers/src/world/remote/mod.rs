@@ -27,17 +27,14 @@ async fn provide(
 ) -> Result<()> {
     let (transport, library) =
         (Arc::new(transport), Machine::script().library(include_str!("files.sh")));
-    let machine = Machine::start(ctx, transport.clone(), library, workspace, passed).await?;
+    let machine = Machine::start(ctx, transport, library, workspace, passed).await?;
     if machine.system != "Linux" {
         return Err(
             format!("a remote world must run Linux, and this runs {}", machine.system).into()
         );
     }
     ctx.provide::<dyn Fs>(Arc::new(fs::RemoteFs::new(machine.clone())))?;
-    ctx.provide::<dyn Processes>(Arc::new(processes::RemoteProcesses::new(
-        machine.clone(),
-        transport,
-    )))?;
+    ctx.provide::<dyn Processes>(Arc::new(processes::RemoteProcesses::new(machine.clone())))?;
     ctx.provide::<dyn Shell>(machine)?;
     Ok(())
 }

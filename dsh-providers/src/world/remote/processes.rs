@@ -12,14 +12,13 @@ use dsh_core::world::{Command, Process, Processes, Streams};
 use tokio::sync::OnceCell;
 
 use crate::world::jail::{self, NOT_SEARCHED, PLACEHOLDER_MODE, Survey, bubblewrap};
-use crate::world::machine::script::{Link, Script, Transport};
+use crate::world::machine::script::{Link, Script};
 use crate::world::machine::supervisor::{Started, second_signal};
 use crate::world::machine::{Machine, environment};
 
 pub(super) struct RemoteProcesses {
     machine: Arc<Machine>,
-    transport: Arc<dyn Transport>,
-    confines: OnceCell<Result<(), String>>,
+    confines: OnceCell<()>,
 }
 
 /// The part of a `find` expression that matches any of `names`.
@@ -29,8 +28,8 @@ fn any_of(names: &[&'static str]) -> Vec<&'static str> {
 }
 
 impl RemoteProcesses {
-    pub(super) fn new(machine: Arc<Machine>, transport: Arc<dyn Transport>) -> Self {
-        Self { machine, transport, confines: OnceCell::new() }
+    pub(super) fn new(machine: Arc<Machine>) -> Self {
+        Self { machine, confines: OnceCell::new() }
     }
 
     async fn survey(&self, confinement: &Confinement) -> io::Result<Survey> {
@@ -115,9 +114,8 @@ impl RemoteProcesses {
 
         // If this is dropped while the command starts, that must still be stopped.
         let (machine, (report, started)) = (self.machine.clone(), tokio::sync::oneshot::channel());
-        let transport = self.transport.clone();
         self.machine.spawn(async move {
-            let link = async { transport.connect(false).await?.start(&launch).await };
+            let link = machine.workers.connect(&launch);
             let process = link.await.map(|Link { stdin, stdout, stderr, exit }| {
                 let started =
                     Started { mark, on_terminal, exit, may_leave_some: false, group: None };
@@ -139,10 +137,15 @@ impl Processes for RemoteProcesses {
     }
 
     async fn can_confine(&self) -> Result<(), String> {
-        let try_out = async {
-            let tried = jail::try_out(|probe| self.start(probe)).await;
-            tried.map_err(|why| format!("that machine has no bubblewrap that works: {why}"))
-        };
-        self.confines.get_or_init(|| try_out).await.clone()
+        let tried = self.confines.get_or_try_init(|| jail::try_out(|probe| self.start(probe)));
+        match tried.await {
+            Err(why)
+                if [io::ErrorKind::Unsupported, io::ErrorKind::NotFound].contains(&why.kind()) =>
+            {
+                Err(format!("that machine has no bubblewrap that works: {why}"))
+            }
+            // A connection that fails is no reason to do without the sandbox.
+            _ => Ok(()),
+        }
     }
 }

@@ -4,15 +4,23 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use dsh_core::world::Fs;
+use dsh_core::world::{Fs, Kind};
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 /// The most that is read of an ignore file.
 pub(in crate::world) const MAX_BYTES: u64 = 1 << 20;
 
 /// From weakest to strongest, each with the name in a folder that tells that it may be there.
-const FILES: [(&str, &str); 3] =
-    [(".git", ".git/info/exclude"), (".gitignore", ".gitignore"), (".ignore", ".ignore")];
+const FILES: [(&str, &str); 5] = [
+    (".git", SIGNS_OF_GIT[0]),
+    (".git", SIGNS_OF_GIT[1]),
+    (".git", ".git/info/exclude"),
+    (".gitignore", ".gitignore"),
+    (".ignore", ".ignore"),
+];
+
+/// A repository has one of these files. The empty `.git` that a sandbox makes has neither.
+const SIGNS_OF_GIT: [&str; 2] = [".git", ".git/HEAD"];
 
 #[derive(Clone, Default)]
 pub(in crate::world) struct Ignores(Option<Arc<Level>>);
@@ -34,7 +42,10 @@ impl Ignores {
             return self.clone();
         }
         // A repository doesn't heed the one that it lies in.
-        let own_repository = files.iter().any(|(path, _)| path.ends_with(FILES[0].1));
+        let (signs, files): (Vec<_>, Vec<_>) = files
+            .into_iter()
+            .partition(|(path, _)| SIGNS_OF_GIT.iter().any(|it| path.ends_with(it)));
+        let own_repository = signs.iter().any(|(_, bytes)| !bytes.is_empty());
         let mut builder = GitignoreBuilder::new(folder);
         for (_, bytes) in &files {
             for line in String::from_utf8_lossy(bytes).trim_start_matches('\u{feff}').lines() {
@@ -54,7 +65,10 @@ impl Ignores {
         let folders = Vec::from_iter(root.ancestors());
         let mut repository = None;
         for (at, folder) in folders.iter().enumerate() {
-            if matches!(fs.stat(&folder.join(".git")).await, Ok(Some(_))) {
+            if let Ok(Some(found)) = fs.stat(&folder.join(SIGNS_OF_GIT[0])).await
+                && (found.kind != Kind::Folder
+                    || matches!(fs.stat(&folder.join(SIGNS_OF_GIT[1])).await, Ok(Some(_))))
+            {
                 repository = Some(at);
                 break;
             }

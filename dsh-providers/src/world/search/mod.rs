@@ -110,9 +110,12 @@ impl Query {
         }
     }
 
-    /// Takes the lines of a file that match.
+    /// Takes the lines of a file that match. A binary file counts only if it was named.
     pub(super) fn add_content(&mut self, path: PathBuf, content: impl Read) {
         let Some(matcher) = &self.matcher else { return };
+        if path.as_os_str() == self.search.root.as_os_str() {
+            self.searcher.set_binary_detection(BinaryDetection::none());
+        }
         let (mut lines, mut total) = (Vec::new(), 0);
         let sink = sinks::Bytes(|number, line| {
             total += 1;

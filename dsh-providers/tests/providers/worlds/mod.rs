@@ -81,3 +81,19 @@ async fn a_world_that_cannot_start_says_why() {
     let absent = start(command_world(["no-such-docker"], "/")).await.unwrap_err().to_string();
     assert!(absent.contains("\"no-such-docker\" can't be run"), "{absent}");
 }
+
+#[tokio::test]
+#[ignore = "needs Linux with user namespaces, and bubblewrap"]
+async fn a_connection_that_fails_once_does_not_cost_the_sandbox() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let down = folder.path().join("down");
+    let flaky = ["sh", "-c", "[ ! -e \"$0\" ] || exit 255; exec \"$@\"", &down.to_string_lossy()];
+    let harness = start(command_world(flaky, folder.path())).await?;
+    let processes = harness.context().get::<dyn Processes>().ok_or("no processes")?;
+    std::fs::write(&down, "")?;
+    assert_eq!(processes.can_confine().await, Ok(()));
+    assert!(run(&harness, "true").await.is_err());
+    std::fs::remove_file(&down)?;
+    check_confinement(harness.context()).await;
+    Ok(())
+}

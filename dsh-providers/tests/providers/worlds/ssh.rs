@@ -88,9 +88,9 @@ async fn it_conforms_and_leaves_nothing() -> Result<()> {
     check_world(harness.context()).await;
     check_confinement(harness.context()).await;
 
-    // A server takes ten sessions on one connection.
+    // A server takes ten sessions on one connection, and lets ten connections start at once.
     let many =
-        futures_util::future::try_join_all((0..14).map(|_| run(&harness, "sleep 1; echo up")))
+        futures_util::future::try_join_all((0..40).map(|_| run(&harness, "sleep 1; echo up")))
             .await?;
     assert!(many.iter().all(|it| (&*it.stdout, &*it.stderr) == ("up\n", "")), "{many:?}");
     assert_unload_leaves_nothing(harness).await
