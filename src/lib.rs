@@ -51,3 +51,7 @@ mod built_in_tools {}
 #[cfg(feature = "tools")]
 #[doc = include_str!("../docs/mcp.md")]
 mod mcp {}
+
+#[cfg(feature = "loader")]
+#[doc = include_str!("../docs/config.md")]
+mod config {}

@@ -65,6 +65,8 @@ mod fiber;
 mod inspect;
 mod kernel;
 mod lease;
+#[cfg(feature = "loader")]
+pub mod loader;
 mod param;
 mod plugin;
 mod registry;

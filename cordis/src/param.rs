@@ -121,7 +121,7 @@ impl<T> Deref for Config<T> {
 }
 
 impl<T: DeserializeOwned> Config<T> {
-    fn read(raw: &Value) -> Result<T, KernelError> {
+    pub(crate) fn read(raw: &Value) -> Result<T, KernelError> {
         let empty = Value::Object(serde_json::Map::new());
         let raw = if raw.is_null() { &empty } else { raw };
         T::deserialize(raw).map_err(|_| KernelError::InvalidConfig(Self::bad_fields(raw.clone())))

@@ -17,6 +17,10 @@ pub enum SetupError {
     /// A plugin failed or waits for a service, or a name is registered twice.
     #[error(transparent)]
     Kernel(#[from] KernelError),
+    /// Its config was refused.
+    #[cfg(feature = "loader")]
+    #[error(transparent)]
+    Config(#[from] cordis::loader::LoadError),
     /// The store refused, or failed.
     #[error(transparent)]
     Store(#[from] StoreError),

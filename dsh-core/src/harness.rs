@@ -38,6 +38,8 @@ struct Running {
     ctx: Context,
     agents: Arc<Agents>,
     sessions: Arc<Sessions>,
+    #[cfg(feature = "loader")]
+    loader: std::sync::OnceLock<cordis::loader::Loader>,
     root: Root,
 }
 
@@ -48,36 +50,57 @@ impl Drop for Running {
     }
 }
 
+fn registries() -> [BoxPlugin; 6] {
+    [
+        plugins::sessions.named("sessions").provides::<Sessions>(),
+        plugins::models.named("models").provides::<crate::model::Models>(),
+        plugins::tools.named("tools").provides::<Tools>(),
+        plugins::system_prompt
+            .named("system_prompt")
+            .provides::<crate::system_prompt::SystemPrompt>(),
+        plugins::loops.named("loops").provides::<crate::turn::Loops>(),
+        plugins::agents.named("agents").provides::<Agents>(),
+    ]
+}
+
+pub(crate) fn replaceable() -> [BoxPlugin; 10] {
+    [
+        plugins::memory_store.named("store"),
+        plugins::default_loop.named("default_loop"),
+        Retries::default().named("retry"),
+        IdleTimeout::default().named("idle_timeout"),
+        plugins::image_fallback.named("image_fallback"),
+        plugins::storage.named("storage").provides::<dyn crate::storage::Storage>(),
+        plugins::settings.named("settings").provides::<crate::settings::PluginSettings>(),
+        plugins::sandbox.named("sandbox").provides::<crate::sandbox::Sandbox>(),
+        plugins::jobs.named("jobs").provides::<crate::jobs::Jobs>(),
+        plugins::ledger.named("ledger").provides::<dyn Ledger>(),
+    ]
+}
+
 impl Harness {
     /// The base plugins, to be added to or changed.
     pub fn builder() -> HarnessBuilder {
-        let base = [
-            plugins::sessions.named("sessions").provides::<Sessions>(),
-            plugins::models.named("models").provides::<crate::model::Models>(),
-            plugins::tools.named("tools").provides::<Tools>(),
-            plugins::system_prompt
-                .named("system_prompt")
-                .provides::<crate::system_prompt::SystemPrompt>(),
-            plugins::loops.named("loops").provides::<crate::turn::Loops>(),
-            plugins::agents.named("agents").provides::<Agents>(),
-            plugins::memory_store.named("store"),
-            plugins::default_loop.named("default_loop"),
-            Retries::default().named("retry"),
-            IdleTimeout::default().named("idle_timeout"),
-            plugins::image_fallback.named("image_fallback"),
-            plugins::storage.named("storage").provides::<dyn crate::storage::Storage>(),
-            plugins::settings.named("settings").provides::<crate::settings::PluginSettings>(),
-            plugins::sandbox.named("sandbox").provides::<crate::sandbox::Sandbox>(),
-            plugins::jobs.named("jobs").provides::<crate::jobs::Jobs>(),
-            plugins::ledger.named("ledger").provides::<dyn Ledger>(),
-        ];
+        HarnessBuilder::of(registries().into_iter().chain(replaceable()).collect())
+    }
+
+    /// Like [`builder`](Self::builder), with plugins from config. Only the registries are mounted otherwise; the other
+    /// base plugins are the bundle `core` of [`config::catalogue`](crate::config::catalogue). See [`crate::config`].
+    #[cfg(feature = "loader")]
+    pub fn from_config(
+        catalogue: cordis::loader::Catalogue,
+        source: cordis::loader::Source,
+    ) -> HarnessBuilder {
         HarnessBuilder {
-            plugins: base.into(),
-            states: Vec::new(),
-            runtime: None,
-            sink: None,
-            error: None,
+            config: Some((catalogue, source)),
+            ..HarnessBuilder::of(registries().into())
         }
+    }
+
+    /// Its loader, if it was made [from config](Self::from_config).
+    #[cfg(feature = "loader")]
+    pub fn loader(&self) -> Option<&cordis::loader::Loader> {
+        self.0.loader.get()
     }
 
     /// Starts an agent on `model`, which is written `provider/model`.
@@ -210,6 +233,8 @@ pub struct HarnessBuilder {
     runtime: Option<Arc<dyn Runtime>>,
     sink: Option<Box<dyn Fn(Report) + Send + Sync>>,
     error: Option<SetupError>,
+    #[cfg(feature = "loader")]
+    config: Option<(cordis::loader::Catalogue, cordis::loader::Source)>,
 }
 
 impl fmt::Debug for HarnessBuilder {
@@ -219,6 +244,18 @@ impl fmt::Debug for HarnessBuilder {
 }
 
 impl HarnessBuilder {
+    fn of(plugins: Vec<BoxPlugin>) -> Self {
+        Self {
+            plugins,
+            states: Vec::new(),
+            runtime: None,
+            sink: None,
+            error: None,
+            #[cfg(feature = "loader")]
+            config: None,
+        }
+    }
+
     /// Adds a plugin, such as a model adapter, a policy or a [`Preset`](crate::Preset). Order
     /// doesn't matter: each loads when its dependencies are there.
     #[track_caller]
@@ -306,12 +343,34 @@ impl HarnessBuilder {
         let ctx = self.states.into_iter().fold(Context::clone(&root), |ctx, extend| extend(&ctx));
         let fibers: Vec<_> = self.plugins.into_iter().map(|plugin| ctx.plugin(plugin)).collect();
 
-        let ready = root.fiber().ready().await.map_err(SetupError::from);
-        match ready.and_then(|()| Ok((required(&ctx)?, required(&ctx)?))) {
+        #[cfg(feature = "loader")]
+        let loader = std::sync::OnceLock::new();
+        let ready = async {
+            #[cfg(feature = "loader")]
+            if let Some((catalogue, source)) = self.config {
+                for fiber in &fibers {
+                    // One that has failed is explained below, and one that waits may wait for a row.
+                    fiber.settled().await.ok();
+                }
+                let loaded =
+                    crate::config::load(&ctx, required(&ctx)?, required(&ctx)?, catalogue, source)
+                        .await?;
+                loader.get_or_init(|| loaded);
+            }
+            Ok::<_, SetupError>(root.fiber().ready().await?)
+        };
+        match ready.await.and_then(|()| Ok((required(&ctx)?, required(&ctx)?))) {
             Ok((agents, sessions)) => {
                 let policies = fibers.into_iter().filter(crate::tool::is_policy);
                 policies.for_each(|policy| Agents::require(&agents, policy));
-                Ok(Harness(Arc::new(Running { ctx, agents, sessions, root })))
+                Ok(Harness(Arc::new(Running {
+                    ctx,
+                    agents,
+                    sessions,
+                    #[cfg(feature = "loader")]
+                    loader,
+                    root,
+                })))
             }
             Err(error) => {
                 root.shutdown().await.ok();
@@ -321,7 +380,7 @@ impl HarnessBuilder {
     }
 }
 
-/// The plugins, to be mounted elsewhere or given to `cordis::testing::check_plugins`.
+/// The plugins, apart from those of config, to be mounted elsewhere or given to `cordis::testing::check_plugins`.
 impl IntoIterator for HarnessBuilder {
     type Item = BoxPlugin;
     type IntoIter = std::vec::IntoIter<BoxPlugin>;

@@ -36,7 +36,10 @@
 
 pub mod agent;
 pub mod budget;
+pub mod commands;
 pub mod compaction;
+#[cfg(feature = "loader")]
+pub mod config;
 pub mod credentials;
 mod error;
 mod harness;
@@ -102,12 +105,13 @@ pub use tool::{Call, Tool, ToolOutput};
 pub use turn::{Step, Turn};
 pub use {schemars, serde_json};
 
-/// The base plugins that are functions, the JSONL store, and content in traces.
+/// The base plugins that are functions, the JSONL store, slash commands, and content in traces.
 pub mod plugins {
     pub use dsh_session::{jsonl_store, memory_store, sessions};
 
     pub use crate::agent::agents;
     pub use crate::budget::ledger;
+    pub use crate::commands::commands;
     pub use crate::jobs::jobs;
     pub use crate::model::{image_fallback, models};
     pub use crate::sandbox::sandbox;

@@ -27,6 +27,8 @@
 //! # Ok(()) }
 //! ```
 
+#[cfg(feature = "loader")]
+pub mod config;
 mod credentials;
 mod http;
 #[cfg(feature = "lsp")]

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cordis::{BoxPlugin, Context, Effect, Inject, IntoPlugin, KernelError, Registry};
+use cordis::{BoxPlugin, Context, Effect, Fiber, Inject, IntoPlugin, KernelError, Registry};
 use futures_util::{Stream, TryStreamExt, stream};
 
 use crate::event::Attachment;
@@ -21,6 +21,7 @@ use crate::{
 
 /// A scope has one store, so all are registered under one name.
 const STORE: &str = "store";
+const STORE_LABEL: &str = "the session store";
 
 /// How long a follower waits before it asks the store again: at first, and once the session is quiet.
 const POLL: std::ops::RangeInclusive<Duration> =
@@ -73,7 +74,14 @@ impl Sessions {
         ctx: &Context,
         store: impl SessionStore,
     ) -> Result<Effect, KernelError> {
-        self.stores.insert(ctx, STORE, Box::new(store))
+        Ok(self.stores.insert(ctx, STORE, Box::new(store))?.label(STORE_LABEL))
+    }
+
+    /// Whether `fiber`, or a plugin below it, has registered a store.
+    pub fn has_store_of(&self, fiber: &Fiber) -> bool {
+        fiber.effects().iter().any(|it| {
+            it.label == STORE_LABEL || it.child.as_ref().is_some_and(|it| self.has_store_of(it))
+        })
     }
 
     /// Stores a new session and opens it. Its appends are announced in the scope of `ctx`.

@@ -29,6 +29,7 @@ mod context;
 pub mod files;
 mod jobs;
 mod lsp;
+mod presets;
 mod search;
 mod shell;
 mod terminal;
@@ -41,6 +42,9 @@ use dsh_core::tool::Tools;
 pub use files::{editor_tool, file_tools};
 pub use jobs::job_tools;
 pub use lsp::lsp_tool;
+#[cfg(feature = "loader")]
+pub use presets::catalogue;
+pub use presets::{minimal, standard};
 pub use search::search_tools;
 pub use shell::{persistent_shell_tool, shell_tool};
 pub use terminal::terminal_tools;

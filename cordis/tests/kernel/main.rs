@@ -12,6 +12,7 @@ mod fibers;
 mod forms;
 mod inspection;
 mod leases;
+mod loader;
 mod model;
 mod observers;
 mod optional;

@@ -140,6 +140,7 @@ impl AgentBuilder {
     pub async fn create(self) -> Result<Agent, SetupError> {
         let random = || Ok(SessionId::random(&**self.agents.context().runtime()));
         let id = self.id.as_deref().map_or_else(random, str::parse)?;
+        let _pass = self.agents.pass().await;
         let reservation =
             self.agents.reserve(&id).await.map_err(|_| StoreError::Exists(id.clone()))?;
         self.build(reservation, id, None).await
@@ -154,6 +155,7 @@ impl AgentBuilder {
     /// which that agent would not get.
     pub async fn open(self, id: impl AsRef<str>) -> Result<Agent, SetupError> {
         let id: SessionId = id.as_ref().parse()?;
+        let _pass = self.agents.pass().await;
         let reservation = match self.agents.reserve(&id).await {
             Ok(reservation) => reservation,
             Err(open) => return self.share(open),

@@ -115,7 +115,9 @@ impl Driver {
         let session = agent.session();
         self.retried.clear();
         loop {
+            let pass = agent.live().closing.until_cancelled(agent.services().gate.pass()).await;
             let body = agent.services().loops.find(agent.context());
+            drop(pass);
             let Some((mut turn, state, start)) =
                 session.transact(|log| self.begin(log, body.as_deref()))?
             else {
@@ -339,12 +341,17 @@ async fn run_loop(
         let closed = runtime.timeout(patience, state.token.until_cancelled(closing)).await;
         return closed.flatten().flatten().transpose().map(drop);
     }
-    let Some((lease, body)) = body.and_then(|body| Some((body.lease()?, body))) else {
+    // An update waits for leases, and a step may wait for the update. So under a loader a loop holds none, and can
+    // outlast its plugin until its next step.
+    let unleased = state.agent.services().gate.is_used();
+    let leased =
+        |body: Registered<Loop>| Some((if unleased { None } else { Some(body.lease()?) }, body));
+    let Some((lease, body)) = body.and_then(leased) else {
         let message =
             "no loop is registered; mount the `default_loop` plugin, or use `.run_loop(…)`";
         return Err(Failure::new(ErrorCode::Plugin, message));
     };
-    let running = lease.run(async {
+    let work = pin!(async {
         match start {
             Start::Replay => turn.replay(),
             Start::Restart(running) => Box::pin(turn.restart(running)).await?,
@@ -352,6 +359,10 @@ async fn run_loop(
         }
         (body.body)(turn).await
     });
+    let running = match &lease {
+        Some(lease) => lease.run(work).left_future(),
+        None => catching(work).map(Ok).right_future(),
+    };
     let running = pin!(running);
     let mut running =
         pin!(state.halted.until_cancelled(running).map(|it| it.unwrap_or(Ok(Ok(())))));
@@ -371,4 +382,10 @@ async fn run_loop(
         }
         None => Err(crate::turn::cancelled()),
     }
+}
+
+fn catching(
+    mut work: impl Future<Output = cordis::Result<()>> + Unpin,
+) -> impl Future<Output = cordis::Result<()>> {
+    poll_fn(move |cx| cordis::Error::catch(|| Ok(work.poll_unpin(cx)))?)
 }

@@ -33,6 +33,7 @@ pub(crate) struct Services {
     pub(crate) policies: Mutex<Arc<[Fiber]>>,
     /// Cancelled when a shutdown begins. No agent then starts a step, nor one that is opened later.
     pub(crate) draining: CancelToken,
+    pub(crate) gate: Arc<super::gate::Gate>,
 }
 
 pub(super) struct Live {

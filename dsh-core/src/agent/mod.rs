@@ -4,6 +4,7 @@ mod builder;
 mod commands;
 mod driver;
 mod events;
+pub(crate) mod gate;
 mod handle;
 mod live;
 mod local;

@@ -1,6 +1,4 @@
-use cordis::{
-    BoxPlugin, Context, EffectInfo, EffectKind, Fiber, Inject, IntoPlugin, Plugin, Result, Scope,
-};
+use cordis::{BoxPlugin, Context, EffectInfo, Fiber, Inject, IntoPlugin, Plugin, Result, Scope};
 
 use super::Agents;
 use super::setup::{Setup, setup_methods};
@@ -57,7 +55,7 @@ impl Preset {
     setup_methods!();
 
     pub(crate) fn is_registered_by(effect: &EffectInfo) -> bool {
-        effect.kind == EffectKind::Entry && effect.label == LABEL
+        effect.label == LABEL
     }
 }
 
@@ -68,10 +66,12 @@ impl Plugin for Preset {
         let mut new = self.setup.open_scope(&ctx, format!("preset {}", self.name))?;
         self.setup.fill(&mut new, agents.services())?;
         let (scope, plugins) = (new.scope.clone(), new.plugins.clone());
-        agents
-            .presets()
-            .insert(&ctx, &self.name, Mounted { preset: self.clone(), scope, plugins })?
-            .label(LABEL);
+        // Its name is the harness's, in whatever scope it is mounted.
+        let mounted = Mounted { preset: self.clone(), scope, plugins };
+        let entry = agents.presets().insert(agents.context(), &self.name, mounted)?;
+        let undo = entry.clone();
+        let own = ctx.defer(move || undo.dispose()).label(LABEL).registered();
+        own.inspect_err(|_| drop(entry.dispose()))?;
         new.kept = true;
         Ok(())
     }

@@ -1,6 +1,7 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use cordis::{CancelToken, Context, Fiber, FiberState, Inject, Registered, Registry, Result};
 use dsh_session::{Failure, SessionHeader, SessionId, Sessions};
@@ -8,6 +9,7 @@ use event_listener::Event;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
+use super::gate::Pass;
 use super::handle::Handle;
 use super::live::{Live, Services};
 use super::preset::Mounted;
@@ -61,6 +63,7 @@ pub async fn agents(
             loops,
             policies: Mutex::default(),
             draining: CancelToken::new(),
+            gate: Arc::default(),
         }),
         presets: Registry::new("preset"),
         table: Mutex::default(),
@@ -116,6 +119,7 @@ impl Agents {
     }
 
     pub(crate) async fn builder_of(&self, id: &str) -> Result<AgentBuilder, SetupError> {
+        let _pass = self.pass().await;
         let header = self.services().sessions.info(self.context(), &id.parse()?).await?.header;
         let preset = header.preset.clone().ok_or_else(|| SetupError::Mismatch {
             id: header.id.clone(),
@@ -130,8 +134,10 @@ impl Agents {
     /// the tool pipeline or narrows the tools.
     pub fn require(&self, fiber: Fiber) {
         let mut policies = self.0.services.policies.lock();
-        let live = policies.iter().filter(|policy| policy.state() != FiberState::Disposed);
-        *policies = live.cloned().chain([fiber]).collect();
+        let live = policies
+            .iter()
+            .filter(|policy| **policy != fiber && policy.state() != FiberState::Disposed);
+        *policies = live.cloned().chain([fiber.clone()]).collect();
     }
 
     /// The open agent with this id, whoever owns it.
@@ -198,11 +204,22 @@ impl Agents {
         })
     }
 
+    /// Waits out an update of the config, but not for ever: that may be waiting for this very caller.
+    pub(super) async fn pass(&self) -> Option<Pass> {
+        self.context().runtime().timeout(Duration::from_secs(30), self.services().gate.pass()).await
+    }
+
+    /// How many are open, or being opened.
+    #[cfg(feature = "loader")]
+    pub(crate) fn count(&self) -> usize {
+        self.0.table.lock().len()
+    }
+
     pub(super) fn context(&self) -> &Context {
         &self.0.ctx
     }
 
-    pub(super) fn services(&self) -> &Arc<Services> {
+    pub(crate) fn services(&self) -> &Arc<Services> {
         &self.0.services
     }
 

@@ -47,8 +47,10 @@ impl<'a> Attempt<'a> {
         failed: &mut Vec<ModelName>,
     ) -> Result<Result<Reply, Retry>, Failure> {
         let (id, model) = (request.id(), request.header().settings.model.clone());
+        let pass = agent.services().gate.pass().await;
         let info = agent.services().models.describe(agent.context(), &model);
         let (price, account) = (info.and_then(|info| info.price), Account::of(agent)?);
+        drop(pass);
         let (span, assembler) = (trace::attempt(agent, &request), Assembler::default());
         let mut attempt = Self {
             agent,
@@ -225,6 +227,7 @@ async fn send(agent: LocalAgent, id: RequestId, request: Request) -> cordis::Res
         return Err(Failure::new(ErrorCode::UnloggedRequest, message).into());
     }
     session.flush().await.map_err(Failure::from)?;
+    let _pass = agent.services().gate.pass().await;
     Ok(agent.services().models.stream(agent.context(), request)?)
 }
 

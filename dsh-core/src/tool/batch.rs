@@ -17,6 +17,7 @@ use serde_json::Value;
 use super::pipeline::Stopped;
 use super::signature::invalid_arguments;
 use super::{Call, PostExecute, Tool, ToolOutput, pipeline};
+use crate::agent::gate::Pass;
 use crate::turn::TurnState;
 
 /// How often a tool is entered again with nothing to show for it. It may be what kills the process.
@@ -66,7 +67,7 @@ pub(crate) async fn run(
             Some(progress) => batch.handle(progress)?,
             None if batch.waiting.is_empty() && batch.started.is_empty() => break,
             None if batch.parked => break,
-            None => {}
+            None => drop(turn.token.until_cancelled(turn.agent.services().gate.pass()).await),
         }
     }
     if batch.parked {
@@ -120,6 +121,7 @@ struct Started {
     reviewed: bool,
     /// What the model is told if the call, which may have run before, is not entered again.
     if_refused: Option<ToolOutput>,
+    _pass: Option<Pass>,
 }
 
 enum Progress {
@@ -158,6 +160,10 @@ impl Batch<'_> {
         {
             return Ok(());
         }
+        let pass = self.turn.agent.services().gate.try_pass();
+        if pass.is_none() && !self.turn.token.is_cancelled() {
+            return Ok(());
+        }
         // A call is classified just before it starts, since the tools may have changed.
         let Some(tool) = self.waiting.front().map(|next| self.find_tool(&next.open.call.name))
         else {
@@ -184,6 +190,7 @@ impl Batch<'_> {
             logged: open.outcome.is_some(),
             reviewed: open.outcome.as_ref().is_some_and(|outcome| outcome.reviewed),
             if_refused: abandoned,
+            _pass: pass,
             call: Call::new(
                 self.turn,
                 open,

@@ -77,6 +77,7 @@ pub(super) async fn admit(call: &Call, tool: &Tool, again: bool) -> Result<(), S
 /// Asks the policies, a person if need be, and the guards. Returns whether a person approved.
 async fn authorise(call: &Call, tool: &Tool) -> Result<bool, Stopped> {
     let (agent, ctx) = (call.agent(), call.agent().context());
+    let epoch = agent.services().gate.epoch();
     let down = |error| denied(format_args!("a policy is down: {error}"));
     agent.check_policies().await.map_err(down)?;
     let verdicts = ctx.parallel(PreExecute(call.clone())).await;
@@ -111,6 +112,9 @@ async fn authorise(call: &Call, tool: &Tool) -> Result<bool, Stopped> {
     // One that began to unload just now was not asked.
     agent.check_policies().await.map_err(down)?;
     match ctx.bail(&Guard(call.clone())) {
+        Ok(None) if !agent.services().gate.stayed_open(epoch) => {
+            Err(denied("the config changed while it was being checked; make it again").into())
+        }
         Ok(None) => Ok(needs_approval),
         Ok(Some(reason)) => Err(denied(reason).into()),
         Err(error) => Err(denied(format_args!("a guard failed: {error}")).into()),

@@ -32,6 +32,7 @@ impl Turn {
         if self.ending.is_some() || !self.has_cause().await? {
             return Ok(None);
         }
+        let _pass = self.agent().services().gate.pass().await;
         if let Some(why) = self.reason_to_halt().await {
             return self.state.halt(why).await;
         }

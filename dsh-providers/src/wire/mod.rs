@@ -21,6 +21,11 @@ use crate::http::Endpoint;
 
 /// How a provider is spoken to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(
+    feature = "loader",
+    derive(serde::Deserialize, schemars::JsonSchema),
+    serde(rename_all = "kebab-case")
+)]
 #[non_exhaustive]
 pub enum Protocol {
     /// OpenAI's Chat Completions, which most servers speak: `POST {base}/chat/completions`.

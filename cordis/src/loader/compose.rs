@@ -1,0 +1,191 @@
+//! From a source to its rows.
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::error::Problem;
+use super::node::{Data, Node, Place};
+use super::row::{INCLUDE, Row};
+use super::source::{self, Files, Layer};
+use super::yaml::{self, Budget, MAX_DEPTH};
+use super::{Catalogue, Source, dump, patch};
+
+const MAX_ROWS: usize = 100_000;
+
+pub(super) struct Composer<'a> {
+    catalogue: &'a Catalogue,
+    /// What the caller has read already.
+    known: Files,
+    /// All that was needed, whether or not that went well.
+    pub(super) used: Files,
+    /// The included files that are missing, with what they begin as.
+    pub(super) to_create: Vec<(PathBuf, String)>,
+    budget: Budget,
+    ids: HashMap<String, Place>,
+    including: Vec<PathBuf>,
+}
+
+/// What rows are inside of.
+#[derive(Clone, Copy, Default)]
+struct Within<'a> {
+    prefix: &'a str,
+    depth: usize,
+    disabled: bool,
+}
+
+impl<'a> Composer<'a> {
+    pub(super) fn new(catalogue: &'a Catalogue, known: Files) -> Self {
+        Self {
+            catalogue,
+            known,
+            used: Files::new(),
+            to_create: Vec::new(),
+            budget: Budget::new(),
+            ids: HashMap::new(),
+            including: Vec::new(),
+        }
+    }
+
+    pub(super) fn compose(&mut self, source: &Source) -> Result<Vec<Arc<Row>>, Problem> {
+        let mut rows = Vec::new();
+        if let Some(layer) = &source.rows {
+            let (name, node) = self.parse(layer)?;
+            rows = list_of_rows(&name, node)?;
+            if let Layer::File { path, .. } = layer {
+                self.including.push(identity(path));
+            }
+        }
+        for layer in &source.patches {
+            self.parse(layer)?.1.map_or(Ok(()), |patches| patch::apply(&mut rows, patches))?;
+        }
+        self.rows(rows, Within::default())
+    }
+
+    fn read(&mut self, path: &Path) -> Result<Option<Arc<str>>, Problem> {
+        let fresh = || self.known.remove(path).unwrap_or_else(|| source::read(path));
+        let content = self.used.entry(path.into()).or_insert_with(fresh).clone();
+        content.map_err(|why| Problem::in_file(&path.to_string_lossy(), why))
+    }
+
+    fn parse(&mut self, layer: &Layer) -> Result<(String, Option<Node>), Problem> {
+        let (name, text) = match layer {
+            Layer::Text { name, text } => (name.clone(), text.clone()),
+            Layer::Bundle(name) => (format!("bundle {name}"), self.catalogue.bundle_text(name)?),
+            Layer::File { path, optional } => {
+                let (name, text) = (path.to_string_lossy(), self.read(path)?);
+                let text = text.or_else(|| optional.then(Arc::default));
+                (
+                    name.to_string(),
+                    text.ok_or_else(|| Problem::in_file(&name, "there is no such file"))?,
+                )
+            }
+        };
+        let node = yaml::read(&name, &text, &mut self.budget)?;
+        Ok((name, node))
+    }
+
+    fn rows(&mut self, nodes: Vec<Node>, within: Within<'_>) -> Result<Vec<Arc<Row>>, Problem> {
+        nodes.into_iter().map(|node| self.row(node, within).map(Arc::new)).collect()
+    }
+
+    fn row(&mut self, node: Node, within: Within<'_>) -> Result<Row, Problem> {
+        if within.depth > MAX_DEPTH || self.ids.len() >= MAX_ROWS {
+            return Err(
+                node.problem("a config may have 100,000 rows, in groups and includes 64 deep")
+            );
+        }
+        let mut row = Row::read(node, within.prefix)?;
+        if let Some(first) = self.ids.insert(row.id.clone(), row.place().clone()) {
+            let why = format!("the id `{}` is taken by the row at {first}", row.id);
+            return Err(Problem::in_text(row.place().clone(), why));
+        }
+        let disabled = within.disabled || row.disabled.as_ref().is_some_and(|it| it.is(true));
+        let within = Within { depth: within.depth + 1, disabled, ..within };
+        if row.is_group()
+            && let Some(rows) = row.config.take()
+        {
+            row.rows = self.rows(rows.into_list("rows")?, within)?;
+        } else if row.name() == INCLUDE {
+            let prefix = format!("{}:", row.id);
+            let config = row.config.as_mut().ok_or_else(|| row.name.problem(NO_PATH))?;
+            row.rows = self.include(config, Within { prefix: &prefix, ..within })?;
+        }
+        Ok(row)
+    }
+
+    fn include(&mut self, config: &mut Node, within: Within<'_>) -> Result<Vec<Arc<Row>>, Problem> {
+        config.allow("include's config", &["path", "patches", "initial"])?;
+        let given = config.get("path").ok_or_else(|| config.problem(NO_PATH))?.clone();
+        let path = self.beside(&given.place, given.as_str().ok_or_else(|| given.problem(NO_PATH))?);
+        let name = path.to_string_lossy().into_owned();
+        config.set("path", Node::text(given.place.clone(), &name));
+        if within.disabled {
+            return Ok(Vec::new());
+        }
+        let own = identity(&path);
+        if let Some(start) = self.including.iter().position(|it| *it == own) {
+            let files = self.including[start..].iter().chain([&own]).map(|it| it.to_string_lossy());
+            let cycle = Vec::from_iter(files).join(" → ");
+            return Err(given.problem(format!("these files include each other: {cycle}")));
+        }
+        let text = match (self.read(&path)?, config.get("initial")) {
+            (Some(text), _) => text,
+            (None, Some(initial @ Node { data: Data::List(_), .. })) => {
+                let text = dump::document(initial);
+                self.used.insert(path.clone(), Ok(Some(text.as_str().into())));
+                self.to_create.push((path, text.clone()));
+                text.into()
+            }
+            (None, _) => {
+                let why = "create it, or give a list of `initial` rows";
+                return Err(given.problem(format!("there is no file {name}; {why}")));
+            }
+        };
+        let mut rows = list_of_rows(&name, yaml::read(&name, &text, &mut self.budget)?)?;
+        config.get("patches").map_or(Ok(()), |patches| patch::apply(&mut rows, patches.clone()))?;
+        self.including.push(own);
+        let rows = self.rows(rows, within);
+        self.including.pop();
+        rows
+    }
+
+    /// `path` from the folder of the file that names it, or for a text from the current one.
+    fn beside(&self, place: &Place, path: &str) -> PathBuf {
+        let file = Some(Path::new(&*place.file)).filter(|file| self.used.contains_key(*file));
+        let path = file.and_then(Path::parent).unwrap_or(Path::new("")).join(path);
+        std::path::absolute(&path).unwrap_or(path)
+    }
+}
+
+const NO_PATH: &str = "an include needs a `config` with a `path`, which must be a plain text";
+
+fn identity(path: &Path) -> PathBuf {
+    path.canonicalize().unwrap_or_else(|_| path.into())
+}
+
+fn list_of_rows(file: &str, node: Option<Node>) -> Result<Vec<Node>, Problem> {
+    let node =
+        node.ok_or_else(|| Problem::in_file(file, "this is empty; for no rows, write `[]`"))?;
+    let mut rows = node.into_list("rows")?;
+    patch::identify(&mut rows, None);
+    Ok(rows)
+}
+
+/// One that has appeared meanwhile is left as it is.
+pub(super) fn create((path, text): &(PathBuf, String)) -> Result<(), Problem> {
+    let write = || {
+        path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+        std::fs::File::create_new(path)?.write_all(text.as_bytes())
+    };
+    write().or_else(|error| {
+        match path.is_file() && error.kind() == std::io::ErrorKind::AlreadyExists {
+            true => Ok(()),
+            false => Err(Problem::in_file(
+                &path.to_string_lossy(),
+                format!("this can't be made: {error}"),
+            )),
+        }
+    })
+}

@@ -1,0 +1,2 @@
+- insert:
+  - { id: slash, name: slash_commands }

@@ -1,0 +1,247 @@
+//! `dsh` with no command: a conversation in a terminal.
+
+use std::io::IsTerminal;
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::path::Path;
+
+use dsh_core::commands::Commands;
+use dsh_core::cordis::loader::Updated;
+use dsh_core::prelude::*;
+use dsh_core::session::SessionState;
+use dsh_core::session::event::{Ask, AskKind};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use crate::args::AgentOptions;
+use crate::doctor::has_key;
+use crate::exit::Exit;
+use crate::home::Home;
+use crate::profile::{DEFAULT_MODEL, Profile, open_agent};
+use crate::run::{explain, how_to_get_a_model, verdict};
+use crate::terminal::{Display, Editor, Line, TypeAhead, figures, note};
+
+const HELP: &str =
+    "While a turn runs, type a line to steer it. Ctrl-C cancels it, and a second one quits.";
+
+pub(crate) async fn chat(
+    home: &Home,
+    profile: Profile,
+    options: &AgentOptions,
+) -> Result<(), Exit> {
+    if !std::io::stdin().is_terminal() || !std::io::stdout().is_terminal() {
+        return Err(Exit::usage("a chat needs a terminal; for a pipe or a script, use `dsh run`"));
+    }
+    let work = async |harness: &Harness| {
+        let agent = open_agent(harness, options)
+            .await?
+            .local()
+            .ok_or_else(|| Exit::failed("the agent is not local"))?;
+        harness.loader().map(|loader| loader.watch());
+        harness.context().on(|update: &Updated| {
+            if update.accepted {
+                note("The config has changed.");
+            }
+        });
+        let (mut terminate, mut hang_up) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
+        let mut chat = Chat {
+            harness,
+            options,
+            home: home.path(),
+            agent,
+            editor: Editor::new(home.path().join("history"))?,
+            display: Display::chat(),
+            interrupt: signal(SignalKind::interrupt())?,
+            interrupted: false,
+        };
+        let ended = tokio::select! {
+            ended = chat.converse() => ended,
+            _ = terminate.recv() => Ok(()),
+            _ = hang_up.recv() => Ok(()),
+        };
+        chat.leave().await.and(ended)
+    };
+    profile.with_harness(work).await
+}
+
+struct Chat<'a> {
+    harness: &'a Harness,
+    options: &'a AgentOptions,
+    home: &'a Path,
+    agent: LocalAgent,
+    editor: Editor,
+    display: Display,
+    interrupt: Signal,
+    /// Whether Ctrl-C is the last thing that was typed.
+    interrupted: bool,
+}
+
+impl Chat<'_> {
+    async fn converse(&mut self) -> Result<(), Exit> {
+        let model = self.agent.settings().model.clone();
+        if model.as_str() == DEFAULT_MODEL
+            && self.options.model.is_none()
+            && !has_key(self.harness, "DEEPSEEK_API_KEY").await
+        {
+            return Err(Exit::usage(format_args!(
+                "there is no key for {model}.\n{}",
+                how_to_get_a_model(self.home)
+            )));
+        }
+        self.display.aside(&format!("dsh with {model}. /help lists the commands."));
+        if self.agent.log().await?.state() != SessionState::Idle
+            && self.turn(self.agent.proceed()).await?.is_break()
+        {
+            return Ok(());
+        }
+        loop {
+            let line = match self.editor.prompt().await? {
+                Line::Text(line) => line,
+                Line::Interrupted if !std::mem::replace(&mut self.interrupted, true) => {
+                    self.display.aside("Press Ctrl-C again to quit.");
+                    continue;
+                }
+                Line::Interrupted | Line::End => return Ok(()),
+            };
+            self.interrupted = false;
+            self.reopen().await?;
+            // A path is no command.
+            let word = line.split_whitespace().next().map(str::to_lowercase);
+            let flow = match word
+                .as_deref()
+                .map(|word| word.strip_prefix('/').filter(|it| !it.contains('/')))
+            {
+                None => Continue(()),
+                Some(Some("quit" | "exit")) => Break(()),
+                Some(Some(name)) => {
+                    self.command(name, &line).await;
+                    Continue(())
+                }
+                Some(None) => self.turn(self.agent.run(line)).await?,
+            };
+            if flow.is_break() {
+                return Ok(());
+            }
+        }
+    }
+
+    /// A change to its preset's row closes an agent.
+    async fn reopen(&mut self) -> Result<(), Exit> {
+        if self.harness.agents().get(self.agent.id()).is_none() {
+            let options =
+                AgentOptions { session: Some(self.agent.id().to_string()), ..self.options.clone() };
+            self.agent =
+                open_agent(self.harness, &options).await?.local().unwrap_or(self.agent.clone());
+        }
+        Ok(())
+    }
+
+    async fn command(&mut self, name: &str, line: &str) {
+        let commands = self.agent.context().get::<Commands>();
+        let Some(commands) = commands.as_ref().filter(|_| name != "help") else {
+            let listed = commands
+                .iter()
+                .flat_map(|it| it.list(&self.agent))
+                .chain([("quit".into(), "Ends the chat.".into())]);
+            let lines =
+                String::from_iter(listed.map(|(name, what)| format!("/{name:<10}{what}\n")));
+            return self.display.say(&(lines + HELP));
+        };
+        tokio::select! {
+            said = commands.run(&self.agent, line) => match said {
+                Ok(text) => self.display.say(&text),
+                Err(error) => self.display.error(&error.to_string()),
+            },
+            _ = self.interrupt.recv() => self.display.aside(""),
+        }
+    }
+
+    /// Sees a turn through its approvals, and then any turn that late steering has started.
+    async fn turn(&mut self, mut run: Run) -> Result<ControlFlow<()>, Exit> {
+        loop {
+            let Some(steering) = self.follow(&mut run).await else { return Ok(Break(())) };
+            let outcome = match run.await {
+                Ok(outcome) => outcome,
+                Err(failure) => {
+                    self.display.error(&explain(self.home, failure).why);
+                    return Ok(Continue(()));
+                }
+            };
+            if let Some(ask) = outcome.asks.first() {
+                let Some(answer) = self.decide(ask).await? else {
+                    self.interrupted = true;
+                    self.agent.cancel().await?;
+                    self.display.aside("The turn was cancelled.");
+                    return Ok(Continue(()));
+                };
+                run = self.agent.answer(&ask.id, answer);
+                continue;
+            }
+            match verdict(&self.agent, &outcome) {
+                Ok(()) => self.display.aside(&figures(&outcome.usage)),
+                Err(exit) => {
+                    self.display.error(&exit.why);
+                    return Ok(Continue(()));
+                }
+            }
+            if !steering || self.agent.log().await?.state() == SessionState::Idle {
+                return Ok(Continue(()));
+            }
+            run = self.agent.proceed();
+        }
+    }
+
+    /// Returns whether it was steered, or `None` to quit.
+    async fn follow(&mut self, run: &mut Run) -> Option<bool> {
+        let (mut typed, mut steered) = (TypeAhead::new(), false);
+        loop {
+            tokio::select! {
+                event = run.next() => match event {
+                    Some(event) => self.display.show(&event),
+                    None => return Some(steered),
+                },
+                line = typed.line() => match self.agent.steer(line).await {
+                    Ok(_) => {
+                        steered = true;
+                        self.display.aside("The model gets that at its next step.");
+                    }
+                    Err(failure) => self.display.error(&failure.to_string()),
+                },
+                _ = self.interrupt.recv() => match std::mem::replace(&mut self.interrupted, true) {
+                    false => {
+                        self.display.aside("");
+                        run.cancel();
+                    }
+                    true => return None,
+                },
+            }
+        }
+    }
+
+    async fn decide(&mut self, ask: &Ask) -> Result<Option<Answer>, Exit> {
+        self.display.ask(ask);
+        let is_approval = ask.kind == AskKind::Approval;
+        let question = if is_approval { "Allow? y, n, or why not: " } else { "Your answer: " };
+        let Line::Text(line) = self.editor.answer(question).await? else { return Ok(None) };
+        Ok(Some(match &*line.trim().to_lowercase() {
+            _ if !is_approval => Answer::reply(user(), line),
+            "y" | "yes" => Answer::approve(user()),
+            "" | "n" | "no" => Answer::reject(user(), "the user said no"),
+            _ => Answer::reject(user(), line),
+        }))
+    }
+
+    /// A session in which nothing was said is not kept.
+    async fn leave(&mut self) -> Result<(), Exit> {
+        let id = self.agent.id();
+        if self.options.session.is_none() && self.agent.session().read(|log| log.is_empty()) {
+            self.agent.dispose().await?;
+            return Ok(self.harness.delete_session(id).await?);
+        }
+        self.display.aside(&format!("To go on: dsh --session {id}"));
+        Ok(())
+    }
+}
+
+pub(crate) fn user() -> String {
+    std::env::var("USER").unwrap_or_else(|_| "the user".into())
+}

@@ -1,0 +1,69 @@
+//! The folder that has the user's sessions, keys and config.
+
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::path::{Path, PathBuf};
+
+use crate::exit::Exit;
+
+pub(crate) struct Home(PathBuf);
+
+impl Home {
+    pub(crate) fn find() -> Result<Self, Exit> {
+        let variable = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
+        let usual =
+            if cfg!(target_os = "macos") { "Library/Application Support" } else { ".local/share" };
+        let data = || {
+            variable("XDG_DATA_HOME")
+                .filter(|it| it.is_absolute())
+                .or_else(|| Some(std::env::home_dir()?.join(usual)))
+        };
+        let folder = variable("DSH_HOME").or_else(|| Some(data()?.join("dsh")));
+        Ok(Self(std::path::absolute(
+            folder.ok_or_else(|| Exit::usage("there is no home folder; set DSH_HOME"))?,
+        )?))
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// Only its owner can enter it.
+    pub(crate) fn create(folder: &Path) -> Result<(), Exit> {
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+        made.map_err(|error| {
+            Exit::usage(format_args!("{} can't be made: {error}; set DSH_HOME", folder.display()))
+        })
+    }
+
+    /// The links in `trusted` that name `folder`.
+    fn links_to(&self, folder: &Path) -> Vec<PathBuf> {
+        let links = fs::read_dir(self.0.join("trusted"))
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|it| it.path());
+        links.filter(|link| link.read_link().is_ok_and(|target| target == folder)).collect()
+    }
+
+    pub(crate) fn trusts(&self, folder: &Path) -> bool {
+        !self.links_to(folder).is_empty()
+    }
+
+    /// For the current folder, which it returns.
+    pub(crate) fn set_trust(&self, trusted: bool) -> Result<PathBuf, Exit> {
+        let (folder, links) = (std::env::current_dir()?, self.0.join("trusted"));
+        if !trusted {
+            self.links_to(&folder).iter().try_for_each(fs::remove_file)?;
+        } else if !self.trusts(&folder) {
+            Self::create(&links)?;
+            let mut tries =
+                (1_u64..).map(|number| symlink(&folder, links.join(number.to_string())));
+            tries
+                .find(|it| !it.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::AlreadyExists))
+                .transpose()?;
+        }
+        Ok(folder)
+    }
+}

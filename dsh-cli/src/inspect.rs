@@ -1,0 +1,83 @@
+//! `dsh config` and `dsh plugins`.
+
+use std::sync::Arc;
+
+use dsh_core::Harness;
+use dsh_core::cordis::loader::{Row, dump};
+
+use crate::args::{Config, View};
+use crate::exit::Exit;
+use crate::profile::Profile;
+use crate::terminal::{note, print};
+
+pub(crate) fn config(
+    Profile { catalogue, source, .. }: &Profile,
+    command: Config,
+) -> Result<(), Exit> {
+    match command {
+        Config::Schema => print(&serde_json::to_string_pretty(&catalogue.schema())?),
+        Config::Dump => {
+            let rows = catalogue.compose(source)?;
+            print(dump(&rows).trim_end())?;
+            Ok(catalogue.check(&rows)?)
+        }
+        Config::Check => {
+            catalogue.check(&catalogue.compose(source)?)?;
+            note("The config is valid.");
+            Ok(())
+        }
+    }
+}
+
+fn find<'a>(rows: &'a [Arc<Row>], id: &str) -> Option<&'a Arc<Row>> {
+    rows.iter().find_map(|row| if row.id() == id { Some(row) } else { find(row.rows(), id) })
+}
+
+pub(crate) async fn plugins(profile: Profile, view: Option<View>) -> Result<(), Exit> {
+    let work = async |harness: &Harness| {
+        let tree = harness.context().fiber().inspect();
+        let name = |id: &u64| {
+            tree.fibers.iter().find(|it| it.id == *id).map_or("?", |it| &it.diagnosis.plugin)
+        };
+        let names = |ids: &[u64]| Vec::from_iter(ids.iter().map(name)).join(", ");
+        let id = match view.unwrap_or(View::Tree) {
+            View::Tree => return print(tree.to_string().trim_end()),
+            View::Events => {
+                let line = |it: &dsh_core::cordis::diagnosis::EventInfo| {
+                    format!("{} ({:?}): {}", it.name, it.mode, names(&it.listeners))
+                };
+                return tree.events.iter().try_for_each(|event| print(&line(event)));
+            }
+            View::Why { row } => row,
+        };
+        let rows = harness.loader().map(|loader| loader.rows()).unwrap_or_default();
+        let row = find(&rows, &id).ok_or_else(|| {
+            Exit::usage(format_args!("there is no row `{id}`; `dsh config dump` shows them"))
+        })?;
+        print(dump(std::slice::from_ref(row)).trim_end())?;
+        let Some(fiber) = harness.loader().and_then(|loader| loader.fiber(&id)) else {
+            return print("It doesn't run, since it or a group that it is in is disabled.");
+        };
+        let own = fiber.inspect();
+        print(&format!("It is {}.", format!("{:?}", fiber.state()).to_lowercase()))?;
+        let is_own = |id: &u64| own.fibers.iter().any(|it| it.id == *id);
+        for service in &tree.services {
+            match &service.provider {
+                Some(provider) if is_own(provider) => {
+                    let users = if service.dependents.is_empty() {
+                        String::new()
+                    } else {
+                        format!(" to {}", names(&service.dependents))
+                    };
+                    print(&format!("It provides `{}`{users}.", service.name))?;
+                }
+                Some(provider) if service.dependents.iter().any(is_own) => {
+                    print(&format!("It has `{}` from {}.", service.name, name(provider)))?;
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    };
+    profile.with_harness(work).await
+}

@@ -1,0 +1,5 @@
+//! The `dsh` program.
+
+fn main() -> std::process::ExitCode {
+    dsh_cli::Program::new().run()
+}

@@ -1,0 +1,195 @@
+//! From the layers of config to a running harness, and an agent in it.
+
+use std::path::PathBuf;
+
+use dsh_core::agent::AgentBuilder;
+use dsh_core::config::{Catalogue, Source};
+use dsh_core::cordis::Stage;
+use dsh_core::prelude::*;
+use dsh_core::sandbox::{Access, protect};
+use dsh_core::session::Sessions;
+use dsh_core::session::store::StoreError;
+
+use crate::Program;
+use crate::args::{AgentOptions, Layers};
+use crate::exit::Exit;
+use crate::home::Home;
+use crate::terminal::note;
+
+pub(crate) const DEFAULT_MODEL: &str = "deepseek/deepseek-flash";
+/// The provider that `--base-url` makes.
+const CUSTOM: &str = "custom";
+
+pub(crate) struct Profile {
+    pub(crate) catalogue: Catalogue,
+    pub(crate) source: Source,
+    pub(crate) home: PathBuf,
+}
+
+fn catalogue(home: &Home) -> Result<Catalogue, Exit> {
+    let credentials = home.path().join("credentials");
+    let value = |name| match name {
+        "SESSIONS" => serde_json::to_string(&home.path().join("sessions")),
+        "CREDENTIALS" => serde_json::to_string(&credentials),
+        "NO_CREDENTIALS" => serde_json::to_string(&!credentials.exists()),
+        _ => serde_json::to_string(DEFAULT_MODEL),
+    };
+    // In one pass, so that no value is read as a name.
+    let mut parts = include_str!("bundles/base.yml").split('$');
+    let mut base = parts.next().unwrap_or_default().to_owned();
+    for (name, rest) in parts.filter_map(|part| part.split_once(' ')) {
+        base += &format!("{} {rest}", value(name)?);
+    }
+    Ok(dsh_core::config::catalogue()
+        .and(dsh_providers::config::catalogue())
+        .and(dsh_tools::catalogue())
+        .plugin("slash_commands", crate::slash::slash_commands)
+        .evaluator(dsh_script::Expressions)
+        .bundle("base", base)
+        .bundle("headless", include_str!("bundles/headless.yml"))
+        .bundle("interactive", include_str!("bundles/interactive.yml")))
+}
+
+impl Profile {
+    /// `front` is the bundle of the command that runs, which a profile can replace.
+    pub(crate) fn new(
+        program: Program,
+        home: &Home,
+        layers: &Layers,
+        front: &str,
+    ) -> Result<Self, Exit> {
+        let mut bundles = [vec!["core".into(), "base".into()], program.bundles].concat();
+        let folder = layers
+            .profile
+            .as_ref()
+            .map(|name| home.path().join("profiles").join(name))
+            .filter(|it| it.is_dir());
+        match folder.as_ref().map(|folder| folder.join("bundles")) {
+            Some(list) if list.exists() => {
+                let text = std::fs::read_to_string(&list)
+                    .map_err(|error| Exit::usage(format_args!("{}: {error}", list.display())))?;
+                let lines = text
+                    .trim_start_matches('\u{feff}')
+                    .lines()
+                    .filter_map(|line| line.split('#').next());
+                bundles.extend(lines.flat_map(str::split_whitespace).map(String::from));
+            }
+            Some(_) => {}
+            None => bundles.extend(layers.profile.clone()),
+        }
+        if !bundles.iter().any(|name| ["headless", "interactive"].contains(&name.as_str())) {
+            bundles.push(front.into());
+        }
+        let first = bundles.iter().enumerate().filter(|(at, name)| !bundles[..*at].contains(name));
+        let mut source = first.fold(Source::empty(), |source, (_, name)| source.bundle(name));
+
+        source = folder
+            .iter()
+            .fold(source, |source, folder| source.optional_patch_file(folder.join("patch.yml")));
+        source = source.optional_patch_file(home.path().join("patch.yml"));
+        let project = std::env::current_dir()?;
+        let own = project.join(".dsh/patch.yml");
+        if home.trusts(&project) {
+            source = source.optional_patch_file(own);
+        } else if own.exists() {
+            note(
+                "This folder's .dsh/patch.yml is not used. It can run any program; if you trust it, run `dsh trust`.",
+            );
+        }
+        source = layers.patch.iter().fold(source, Source::patch_file);
+        Ok(Self {
+            catalogue: catalogue(home)?.and(program.catalogue),
+            source,
+            home: home.path().into(),
+        })
+    }
+
+    pub(crate) fn for_agent(mut self, options: &AgentOptions) -> Self {
+        if let Some(url) = &options.base_url {
+            let config = json!({ "name": CUSTOM, "protocol": "chat-completions", "base_url": url });
+            let patch =
+                json!([{ "insert": [{ "id": "base-url", "name": "provider", "config": config }] }]);
+            self.source = self.source.patch("--base-url", patch.to_string());
+        }
+        if let Some(count) = options.max_retries {
+            let patch = json!([{ "id": "retry", "config": { "up_to": count } }]);
+            self.source = self.source.patch("--max-retries", patch.to_string());
+        }
+        self
+    }
+
+    /// Runs `work`, and then shuts down, however that went.
+    pub(crate) async fn with_harness<T>(
+        &self,
+        work: impl AsyncFnOnce(&Harness) -> Result<T, Exit>,
+    ) -> Result<T, Exit> {
+        Home::create(&self.home)?;
+        let home = self.home.clone();
+        let hide = |ctx: Context| async move {
+            Ok(protect(&ctx, home, Access::Hidden).registered().map(drop)?)
+        };
+        let builder = Harness::from_config(self.catalogue.clone(), self.source.clone())
+            .plugin(hide.named("hide DSH_HOME"));
+        // A setup that fails is told of by the update that started it.
+        let builder = builder.on_report(|report| {
+            if report.stage != Stage::Setup {
+                note(&format!("dsh: {}", report.error));
+            }
+        });
+        let harness = builder.start().await?;
+        let done = work(&harness).await;
+        let closed = harness.shutdown().await;
+        done.and_then(|value| Ok(closed.map(|()| value)?))
+    }
+}
+
+/// The stored session's header, if there is one.
+pub(crate) async fn header(
+    harness: &Harness,
+    id: &str,
+) -> Result<Option<std::sync::Arc<dsh_core::session::SessionHeader>>, Exit> {
+    let sessions =
+        harness.context().get::<Sessions>().ok_or_else(|| Exit::failed("there are no sessions"))?;
+    match sessions.info(harness.context(), &id.parse().map_err(Exit::usage)?).await {
+        Ok(info) => Ok(Some(info.header)),
+        Err(StoreError::NotFound(_)) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+pub(crate) async fn open_agent(harness: &Harness, options: &AgentOptions) -> Result<Agent, Exit> {
+    let stored = match &options.session {
+        Some(id) => header(harness, id).await?,
+        None => None,
+    };
+    let preset = options.preset.clone().or_else(|| stored.as_ref()?.preset.clone());
+    let model = match (&options.base_url, &options.model) {
+        (Some(_), Some(model)) => Some(format!("{CUSTOM}/{model}")),
+        (Some(_), None) => {
+            let same = stored
+                .as_ref()
+                .and_then(|it| it.model.as_ref())
+                .filter(|it| it.provider() == CUSTOM);
+            Some(same.map_or(format!("{CUSTOM}/default"), ToString::to_string))
+        }
+        (None, None)
+            if stored
+                .as_ref()
+                .and_then(|it| it.model.as_ref())
+                .is_some_and(|it| it.provider() == CUSTOM) =>
+        {
+            return Err(Exit::usage("this session needs its `--base-url` again, or a `--model`"));
+        }
+        (None, model) => model.clone(),
+    };
+    let mut builder = match (preset, &stored) {
+        // An imported session has no preset.
+        (None, Some(_)) => harness.agent(DEFAULT_MODEL).plugin(dsh_tools::coding_tools),
+        (preset, _) => harness.preset(preset.unwrap_or("standard".into())),
+    };
+    builder = model.into_iter().fold(builder, AgentBuilder::model);
+    Ok(match &options.session {
+        Some(id) => builder.open(id).await?,
+        None => builder.create().await?,
+    })
+}

@@ -1,0 +1,10 @@
+//! The program as people run it, and config that changes under running agents.
+
+#![allow(clippy::unwrap_used, reason = "helpers fail their test as the test itself would")]
+
+mod chat;
+mod config;
+mod reloading;
+mod run;
+mod sessions;
+mod support;
