@@ -4,6 +4,7 @@ use std::io::IsTerminal;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::path::Path;
 
+use dsh_core::agent::AgentBuilder;
 use dsh_core::commands::Commands;
 use dsh_core::cordis::loader::Updated;
 use dsh_core::prelude::*;
@@ -11,11 +12,12 @@ use dsh_core::session::SessionState;
 use dsh_core::session::event::{Ask, AskKind};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use crate::agent::{chosen_model, open_agent};
 use crate::args::AgentOptions;
 use crate::doctor::has_key;
 use crate::exit::Exit;
 use crate::home::Home;
-use crate::profile::{DEFAULT_MODEL, Profile, open_agent};
+use crate::profile::{DEFAULT_MODEL, Profile};
 use crate::run::{explain, how_to_get_a_model, verdict};
 use crate::terminal::{Display, Editor, Line, TypeAhead, figures, note};
 
@@ -31,7 +33,7 @@ pub(crate) async fn chat(
         return Err(Exit::usage("a chat needs a terminal; for a pipe or a script, use `dsh run`"));
     }
     let work = async |harness: &Harness| {
-        let agent = open_agent(harness, options)
+        let agent = open_agent(harness, &profile.setting, options)
             .await?
             .local()
             .ok_or_else(|| Exit::failed("the agent is not local"))?;
@@ -103,20 +105,18 @@ impl Chat<'_> {
                 Line::Interrupted | Line::End => return Ok(()),
             };
             self.interrupted = false;
-            self.reopen().await?;
-            // A path is no command.
-            let word = line.split_whitespace().next().map(str::to_lowercase);
-            let flow = match word
-                .as_deref()
-                .map(|word| word.strip_prefix('/').filter(|it| !it.contains('/')))
-            {
-                None => Continue(()),
-                Some(Some("quit" | "exit")) => Break(()),
-                Some(Some(name)) => {
+            let flow = match command_in(&line).as_deref() {
+                None if line.trim().is_empty() => Continue(()),
+                Some("quit" | "exit") => Break(()),
+                _ if let Err(exit) = self.reopen().await => {
+                    self.display.error(&format!("{}. Mend the config, and try again.", exit.why));
+                    Continue(())
+                }
+                Some(name) => {
                     self.command(name, &line).await;
                     Continue(())
                 }
-                Some(None) => self.turn(self.agent.run(line)).await?,
+                None => self.turn(self.agent.run(line)).await?,
             };
             if flow.is_break() {
                 return Ok(());
@@ -127,10 +127,10 @@ impl Chat<'_> {
     /// A change to its preset's row closes an agent.
     async fn reopen(&mut self) -> Result<(), Exit> {
         if self.harness.agents().get(self.agent.id()).is_none() {
-            let options =
-                AgentOptions { session: Some(self.agent.id().to_string()), ..self.options.clone() };
-            self.agent =
-                open_agent(self.harness, &options).await?.local().unwrap_or(self.agent.clone());
+            let preset = self.agent.header().preset.clone().unwrap_or_default();
+            let model = chosen_model(self.options, None)?;
+            let builder = model.into_iter().fold(self.harness.preset(preset), AgentBuilder::model);
+            self.agent = builder.open(self.agent.id()).await?.local().unwrap_or(self.agent.clone());
         }
         Ok(())
     }
@@ -199,8 +199,8 @@ impl Chat<'_> {
                     Some(event) => self.display.show(&event),
                     None => return Some(steered),
                 },
-                line = typed.line() => match self.agent.steer(line).await {
-                    Ok(_) => {
+                line = typed.line() => match self.steer(line).await {
+                    Ok(()) => {
                         steered = true;
                         self.display.aside("The model gets that at its next step.");
                     }
@@ -209,12 +209,20 @@ impl Chat<'_> {
                 _ = self.interrupt.recv() => match std::mem::replace(&mut self.interrupted, true) {
                     false => {
                         self.display.aside("");
-                        run.cancel();
+                        // This also drops what was typed to steer it.
+                        self.agent.cancel().await.ok();
                     }
                     true => return None,
                 },
             }
         }
+    }
+
+    async fn steer(&self, line: String) -> Result<()> {
+        if command_in(&line).is_some() {
+            return Err("A command works only between turns. Ctrl-C cancels this one.".into());
+        }
+        Ok(self.agent.steer(line).await.map(drop)?)
     }
 
     async fn decide(&mut self, ask: &Ask) -> Result<Option<Answer>, Exit> {
@@ -240,6 +248,15 @@ impl Chat<'_> {
         self.display.aside(&format!("To go on: dsh --session {id}"));
         Ok(())
     }
+}
+
+/// The name of the slash command that `line` is. A path is none.
+fn command_in(line: &str) -> Option<String> {
+    line.split_whitespace()
+        .next()?
+        .strip_prefix('/')
+        .filter(|name| !name.contains('/'))
+        .map(str::to_lowercase)
 }
 
 pub(crate) fn user() -> String {

@@ -60,7 +60,12 @@ pub(crate) async fn doctor(home: &Home, profile: Profile) -> Result<(), Exit> {
                     .map(|fs| fs.places().workspace.display().to_string())
                     .ok_or("there is none".into()),
             ),
-            ("sandbox", sandbox.map(|()| "the OS enforces it".into())),
+            (
+                "sandbox",
+                sandbox.map(|()| {
+                    "the OS can enforce it; `dsh plugins why policy` shows its mode".into()
+                }),
+            ),
             ("keys", Some(keys.join(", ")).filter(|it| !it.is_empty()).ok_or_else(no_key)),
         ];
         for (name, check) in &checks {

@@ -37,27 +37,31 @@ impl Home {
         })
     }
 
-    /// The links in `trusted` that name `folder`.
-    fn links_to(&self, folder: &Path) -> Vec<PathBuf> {
-        let links = fs::read_dir(self.0.join("trusted"))
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|it| it.path());
-        links.filter(|link| link.read_link().is_ok_and(|target| target == folder)).collect()
+    /// Each link in `trusted`, with the folder that it names.
+    fn links(&self) -> impl Iterator<Item = (PathBuf, PathBuf)> {
+        let entries = fs::read_dir(self.0.join("trusted")).into_iter().flatten().flatten();
+        entries.filter_map(|entry| Some((entry.path(), entry.path().read_link().ok()?)))
+    }
+
+    pub(crate) fn trusted(&self) -> Vec<PathBuf> {
+        self.links().map(|(_, folder)| folder).collect()
     }
 
     pub(crate) fn trusts(&self, folder: &Path) -> bool {
-        !self.links_to(folder).is_empty()
+        self.links().any(|(_, it)| it == folder)
     }
 
     /// For the current folder, which it returns.
     pub(crate) fn set_trust(&self, trusted: bool) -> Result<PathBuf, Exit> {
         let (folder, links) = (std::env::current_dir()?, self.0.join("trusted"));
         if !trusted {
-            self.links_to(&folder).iter().try_for_each(fs::remove_file)?;
+            self.links()
+                .filter(|(_, it)| *it == folder)
+                .try_for_each(|(link, _)| fs::remove_file(link))?;
         } else if !self.trusts(&folder) {
             Self::create(&links)?;
+            // A sandbox can guard it only if it exists. In a read-only folder there is no need.
+            fs::create_dir(folder.join(".dsh")).ok();
             let mut tries =
                 (1_u64..).map(|number| symlink(&folder, links.join(number.to_string())));
             tries

@@ -12,6 +12,7 @@
 //! }
 //! ```
 
+mod agent;
 mod args;
 mod chat;
 mod doctor;

@@ -1,16 +1,14 @@
-//! From the layers of config to a running harness, and an agent in it.
+//! From the layers of config to a running harness.
 
 use std::path::PathBuf;
 
-use dsh_core::agent::AgentBuilder;
 use dsh_core::config::{Catalogue, Source};
 use dsh_core::cordis::Stage;
 use dsh_core::prelude::*;
 use dsh_core::sandbox::{Access, protect};
-use dsh_core::session::Sessions;
-use dsh_core::session::store::StoreError;
 
 use crate::Program;
+use crate::agent::Setting;
 use crate::args::{AgentOptions, Layers};
 use crate::exit::Exit;
 use crate::home::Home;
@@ -18,12 +16,14 @@ use crate::terminal::note;
 
 pub(crate) const DEFAULT_MODEL: &str = "deepseek/deepseek-flash";
 /// The provider that `--base-url` makes.
-const CUSTOM: &str = "custom";
+pub(crate) const CUSTOM: &str = "custom";
 
 pub(crate) struct Profile {
     pub(crate) catalogue: Catalogue,
     pub(crate) source: Source,
     pub(crate) home: PathBuf,
+    pub(crate) setting: Setting,
+    trusted: Vec<PathBuf>,
 }
 
 fn catalogue(home: &Home) -> Result<Catalogue, Exit> {
@@ -101,6 +101,8 @@ impl Profile {
             catalogue: catalogue(home)?.and(program.catalogue),
             source,
             home: home.path().into(),
+            setting: Setting::new(project, layers),
+            trusted: home.trusted(),
         })
     }
 
@@ -118,18 +120,37 @@ impl Profile {
         self
     }
 
+    /// Without the rows that reading sessions doesn't need, which may be slow or broken.
+    pub(crate) fn only_store(mut self) -> Result<Self, Exit> {
+        let rows = self.catalogue.compose(&self.source)?;
+        let (stores, others): (Vec<_>, Vec<_>) =
+            rows.iter().partition(|row| row.name().ends_with("_store"));
+        if stores.iter().any(|row| row.is_unconditional()) {
+            let patches = json!(Vec::from_iter(
+                others.iter().map(|row| json!({ "id": row.id(), "disabled": true }))
+            ));
+            self.source = self.source.patch("only the store", patches.to_string());
+        }
+        Ok(self)
+    }
+
     /// Runs `work`, and then shuts down, however that went.
     pub(crate) async fn with_harness<T>(
         &self,
         work: impl AsyncFnOnce(&Harness) -> Result<T, Exit>,
     ) -> Result<T, Exit> {
         Home::create(&self.home)?;
-        let home = self.home.clone();
+        let (home, trusted) = (self.home.clone(), self.trusted.clone());
         let hide = |ctx: Context| async move {
-            Ok(protect(&ctx, home, Access::Hidden).registered().map(drop)?)
+            protect(&ctx, home, Access::Hidden);
+            // One of them may lie in this workspace.
+            for folder in trusted {
+                protect(&ctx, folder.join(".dsh"), Access::Read);
+            }
+            Ok(())
         };
         let builder = Harness::from_config(self.catalogue.clone(), self.source.clone())
-            .plugin(hide.named("hide DSH_HOME"));
+            .plugin(hide.named("guard the config"));
         // A setup that fails is told of by the update that started it.
         let builder = builder.on_report(|report| {
             if report.stage != Stage::Setup {
@@ -141,55 +162,4 @@ impl Profile {
         let closed = harness.shutdown().await;
         done.and_then(|value| Ok(closed.map(|()| value)?))
     }
-}
-
-/// The stored session's header, if there is one.
-pub(crate) async fn header(
-    harness: &Harness,
-    id: &str,
-) -> Result<Option<std::sync::Arc<dsh_core::session::SessionHeader>>, Exit> {
-    let sessions =
-        harness.context().get::<Sessions>().ok_or_else(|| Exit::failed("there are no sessions"))?;
-    match sessions.info(harness.context(), &id.parse().map_err(Exit::usage)?).await {
-        Ok(info) => Ok(Some(info.header)),
-        Err(StoreError::NotFound(_)) => Ok(None),
-        Err(error) => Err(error.into()),
-    }
-}
-
-pub(crate) async fn open_agent(harness: &Harness, options: &AgentOptions) -> Result<Agent, Exit> {
-    let stored = match &options.session {
-        Some(id) => header(harness, id).await?,
-        None => None,
-    };
-    let preset = options.preset.clone().or_else(|| stored.as_ref()?.preset.clone());
-    let model = match (&options.base_url, &options.model) {
-        (Some(_), Some(model)) => Some(format!("{CUSTOM}/{model}")),
-        (Some(_), None) => {
-            let same = stored
-                .as_ref()
-                .and_then(|it| it.model.as_ref())
-                .filter(|it| it.provider() == CUSTOM);
-            Some(same.map_or(format!("{CUSTOM}/default"), ToString::to_string))
-        }
-        (None, None)
-            if stored
-                .as_ref()
-                .and_then(|it| it.model.as_ref())
-                .is_some_and(|it| it.provider() == CUSTOM) =>
-        {
-            return Err(Exit::usage("this session needs its `--base-url` again, or a `--model`"));
-        }
-        (None, model) => model.clone(),
-    };
-    let mut builder = match (preset, &stored) {
-        // An imported session has no preset.
-        (None, Some(_)) => harness.agent(DEFAULT_MODEL).plugin(dsh_tools::coding_tools),
-        (preset, _) => harness.preset(preset.unwrap_or("standard".into())),
-    };
-    builder = model.into_iter().fold(builder, AgentBuilder::model);
-    Ok(match &options.session {
-        Some(id) => builder.open(id).await?,
-        None => builder.create().await?,
-    })
 }

@@ -7,9 +7,10 @@ use dsh_core::prelude::*;
 use dsh_core::session::{ErrorCode, Failure};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::agent::{open_agent, stored};
 use crate::args;
 use crate::exit::Exit;
-use crate::profile::{Profile, header, open_agent};
+use crate::profile::Profile;
 use crate::terminal::{Display, print};
 
 const MAX_INPUT_BYTES: u64 = 16 << 20;
@@ -36,11 +37,9 @@ pub(crate) async fn run(
     let no_prompt = || Exit::usage("give a prompt, or the `--session` of an unfinished turn");
     let work = async |harness: &Harness| {
         if prompt.is_empty() {
-            header(harness, options.session.as_ref().ok_or_else(no_prompt)?)
-                .await?
-                .ok_or_else(no_prompt)?;
+            stored(harness, &options).await?.ok_or_else(no_prompt)?;
         }
-        let agent = open_agent(harness, &options).await?;
+        let agent = open_agent(harness, &profile.setting, &options).await?;
         let run = if prompt.is_empty() { agent.proceed() } else { agent.run(prompt) };
         finish(&profile.home, &agent, run, json).await
     };
@@ -59,6 +58,8 @@ pub(crate) async fn finish(
     let (mut display, mut cancelled) = (Display::progress(), false);
     if json {
         print(&json!({ "type": "session", "id": agent.id() }).to_string())?;
+    } else {
+        display.aside(&format!("session {}", agent.id()));
     }
     loop {
         tokio::select! {

@@ -3,16 +3,16 @@
 use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use dsh_core::agent::AgentBuilder;
 use dsh_core::prelude::*;
 use dsh_core::session::event::AskKind;
 use dsh_core::session::store::{Filter, SessionInfo};
 use dsh_core::session::{Block, Log, LogEvent, RequestId, SessionId, import};
 use dsh_core::testing::Replay;
 
+use crate::agent::{Setting, like, open_agent};
 use crate::args::{AgentOptions, Sessions};
 use crate::exit::Exit;
-use crate::profile::{Profile, open_agent};
+use crate::profile::Profile;
 use crate::slash::usage_of;
 use crate::terminal::{figures, note, print};
 
@@ -21,6 +21,8 @@ pub(crate) async fn sessions(mut profile: Profile, command: Sessions) -> Result<
     if let Sessions::Approve { id, base_url, .. } = &command {
         (options.session, options.base_url) = (Some(id.clone()), base_url.clone());
         profile = profile.for_agent(&options);
+    } else if !matches!(command, Sessions::Fork { .. } | Sessions::Replay { .. }) {
+        profile = profile.only_store()?;
     }
     let work = async |harness: &Harness| match command {
         Sessions::List { limit } => {
@@ -32,7 +34,7 @@ pub(crate) async fn sessions(mut profile: Profile, command: Sessions) -> Result<
             harness.read_session(id).await?.history().iter(),
         ))?),
         Sessions::Search { text } => search(harness, &text.to_lowercase()).await,
-        Sessions::Fork { id, at } => fork(harness, &id, at).await,
+        Sessions::Fork { id, at } => fork(harness, &profile.setting, &id, at).await,
         Sessions::Approve { id, ask, reject, .. } => {
             let log = harness.read_session(&id).await?;
             let open = log.asks().filter(|it| it.kind == AskKind::Approval);
@@ -46,7 +48,8 @@ pub(crate) async fn sessions(mut profile: Profile, command: Sessions) -> Result<
                     _ => format!("choose an approval with `--ask`, from {all:?}"),
                 }));
             };
-            let (agent, by) = (open_agent(harness, &options).await?, crate::chat::user());
+            let (agent, by) =
+                (open_agent(harness, &profile.setting, &options).await?, crate::chat::user());
             let answer =
                 reject.map_or_else(|| Answer::approve(&by), |why| Answer::reject(&by, why));
             crate::run::finish(&profile.home, &agent, agent.answer(&ask.id, answer), false).await
@@ -179,25 +182,13 @@ async fn search(harness: &Harness, wanted: &str) -> Result<(), Exit> {
     if any { Ok(()) } else { Err(Exit::failed("no message has that text")) }
 }
 
-async fn fork(harness: &Harness, id: &str, at: Option<u64>) -> Result<(), Exit> {
-    let builder = like(harness, &harness.read_session(id).await?);
+async fn fork(harness: &Harness, setting: &Setting, id: &str, at: Option<u64>) -> Result<(), Exit> {
+    let builder = like(harness, &harness.read_session(id).await?).params(setting.params());
     let builder = match at {
         Some(seq) => builder.fork_at(id, seq),
         None => builder.fork(id),
     };
     print(builder.create().await?.id().as_str())
-}
-
-/// An agent such as the session has.
-fn like(harness: &Harness, log: &Log) -> AgentBuilder {
-    match &log.header().preset {
-        Some(preset) => log
-            .header()
-            .model
-            .iter()
-            .fold(harness.preset(preset), |it, model| it.model(model.as_str())),
-        None => harness.agent(crate::profile::DEFAULT_MODEL).plugin(dsh_tools::coding_tools),
-    }
 }
 
 async fn replay(harness: &Harness, id: &str) -> Result<(), Exit> {
@@ -208,7 +199,14 @@ async fn replay(harness: &Harness, id: &str) -> Result<(), Exit> {
     let checked = Replay::new(file).logged_tools().check(&agent).await;
     agent.dispose().await?;
     harness.delete_session(agent.id()).await?;
-    checked?;
+    checked.map_err(|error| {
+        // How to record anew is advice for a test's author.
+        let text = error.to_string();
+        Exit::failed(
+            Vec::from_iter(text.lines().filter(|line| !line.contains("DSH_RERECORD")).take(60))
+                .join("\n"),
+        )
+    })?;
     print(&format!("{id} replays as it was recorded."))
 }
 

@@ -77,11 +77,9 @@ impl Sessions {
         Ok(self.stores.insert(ctx, STORE, Box::new(store))?.label(STORE_LABEL))
     }
 
-    /// Whether `fiber`, or a plugin below it, has registered a store.
+    /// Whether `fiber` has registered a store.
     pub fn has_store_of(&self, fiber: &Fiber) -> bool {
-        fiber.effects().iter().any(|it| {
-            it.label == STORE_LABEL || it.child.as_ref().is_some_and(|it| self.has_store_of(it))
-        })
+        fiber.effects().iter().any(|it| it.label == STORE_LABEL)
     }
 
     /// Stores a new session and opens it. Its appends are announced in the scope of `ctx`.

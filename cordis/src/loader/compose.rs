@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use super::error::Problem;
 use super::node::{Data, Node, Place};
+use super::patch::Draft;
 use super::row::{INCLUDE, Row};
 use super::source::{self, Files, Layer};
 use super::yaml::{self, Budget, MAX_DEPTH};
-use super::{Catalogue, Source, dump, patch};
+use super::{Catalogue, Source, dump, plan};
 
 const MAX_ROWS: usize = 100_000;
 
@@ -49,7 +50,7 @@ impl<'a> Composer<'a> {
     }
 
     pub(super) fn compose(&mut self, source: &Source) -> Result<Vec<Arc<Row>>, Problem> {
-        let mut rows = Vec::new();
+        let mut rows = Draft::default();
         if let Some(layer) = &source.rows {
             let (name, node) = self.parse(layer)?;
             rows = list_of_rows(&name, node)?;
@@ -58,9 +59,9 @@ impl<'a> Composer<'a> {
             }
         }
         for layer in &source.patches {
-            self.parse(layer)?.1.map_or(Ok(()), |patches| patch::apply(&mut rows, patches))?;
+            self.parse(layer)?.1.map_or(Ok(()), |patches| rows.apply(patches))?;
         }
-        self.rows(rows, Within::default())
+        self.rows(rows.rows, Within::default())
     }
 
     fn read(&mut self, path: &Path) -> Result<Option<Arc<str>>, Problem> {
@@ -101,7 +102,9 @@ impl<'a> Composer<'a> {
             let why = format!("the id `{}` is taken by the row at {first}", row.id);
             return Err(Problem::in_text(row.place().clone(), why));
         }
-        let disabled = within.disabled || row.disabled.as_ref().is_some_and(|it| it.is(true));
+        // An expression that fails is refused when the rows are checked.
+        let disabled = within.disabled
+            || row.carries_rows() && plan::is_disabled(self.catalogue, &row).unwrap_or(true);
         let within = Within { depth: within.depth + 1, disabled, ..within };
         if row.is_group()
             && let Some(rows) = row.config.take()
@@ -144,9 +147,9 @@ impl<'a> Composer<'a> {
             }
         };
         let mut rows = list_of_rows(&name, yaml::read(&name, &text, &mut self.budget)?)?;
-        config.get("patches").map_or(Ok(()), |patches| patch::apply(&mut rows, patches.clone()))?;
+        config.get("patches").map_or(Ok(()), |patches| rows.apply(patches.clone()))?;
         self.including.push(own);
-        let rows = self.rows(rows, within);
+        let rows = self.rows(rows.rows, within);
         self.including.pop();
         rows
     }
@@ -165,12 +168,10 @@ fn identity(path: &Path) -> PathBuf {
     path.canonicalize().unwrap_or_else(|_| path.into())
 }
 
-fn list_of_rows(file: &str, node: Option<Node>) -> Result<Vec<Node>, Problem> {
+fn list_of_rows(file: &str, node: Option<Node>) -> Result<Draft, Problem> {
     let node =
         node.ok_or_else(|| Problem::in_file(file, "this is empty; for no rows, write `[]`"))?;
-    let mut rows = node.into_list("rows")?;
-    patch::identify(&mut rows, None);
-    Ok(rows)
+    Ok(Draft::new(node.into_list("rows")?))
 }
 
 /// One that has appeared meanwhile is left as it is.

@@ -91,7 +91,7 @@ pub struct Scoped(());
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Updating {
-    /// The fibers of the rows that go or change.
+    /// The fibers of the rows that go or change, and all that unload with them.
     pub stopping: Vec<Fiber>,
 }
 

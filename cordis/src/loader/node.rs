@@ -57,6 +57,20 @@ impl Node {
         Self { place, data: Data::Scalar(Value::String(text.into())) }
     }
 
+    /// What an expression at `place` has given.
+    pub(super) fn of_value(place: &Place, value: &Value) -> Self {
+        let data = match value {
+            Value::Array(items) => {
+                Data::List(items.iter().map(|it| Self::of_value(place, it)).collect())
+            }
+            Value::Object(fields) => Data::Map(
+                fields.iter().map(|(name, it)| (name.clone(), Self::of_value(place, it))).collect(),
+            ),
+            scalar => Data::Scalar(scalar.clone()),
+        };
+        Self { place: place.clone(), data }
+    }
+
     pub(super) fn problem(&self, why: impl Into<String>) -> Problem {
         Problem::in_text(self.place.clone(), why)
     }

@@ -4,8 +4,10 @@ use std::collections::HashMap;
 
 use super::error::Problem;
 use super::node::{Data, Node};
-use super::row::{FIELDS, GROUP, SCOPE};
+use super::row::{FIELDS, GROUP, MAX_ID_BYTES, SCOPE};
 use super::yaml::MAX_DEPTH;
+
+const MAX_SEARCHES: usize = 5000;
 
 pub(super) fn is_group(row: &Node) -> bool {
     row.get("group").is_some_and(|it| it.is(true))
@@ -27,28 +29,39 @@ fn children(row: &mut Node) -> Option<&mut Vec<Node>> {
     }
 }
 
-/// Gives an id to each row that has none, so that any can be patched.
-pub(super) fn identify(rows: &mut [Node], parent: Option<&str>) {
-    let mut ranks = HashMap::<String, usize>::new();
-    let prefix = parent.map(|id| format!("{id}/")).unwrap_or_default();
-    for row in rows {
-        // Those that were named before keep their ranks.
-        if row.get("id").is_none() || id_of(row).is_some_and(|id| id.contains('#')) {
-            let name = name_of(row).unwrap_or("group");
-            let rank = ranks.entry(name.into()).and_modify(|rank| *rank += 1).or_insert(1);
-            if row.get("id").is_none() {
-                let id = Node::text(row.place.clone(), format!("{prefix}{name}#{rank}"));
-                row.set("id", id);
-            }
-        }
-        identify_children(row);
-    }
-}
+/// How many rows have been named after each plugin, in each group.
+#[derive(Default)]
+struct Ranks(HashMap<Option<String>, HashMap<String, usize>>);
 
-fn identify_children(row: &mut Node) {
-    if is_group(row) {
-        let id = id_of(row).map(String::from);
-        children(row).into_iter().for_each(|rows| identify(rows, id.as_deref()));
+impl Ranks {
+    /// Gives an id to each new row that has none, so that any can be patched.
+    fn identify(&mut self, rows: &mut [Node], parent: Option<&str>) {
+        let (key, prefix) =
+            (parent.map(String::from), parent.map(|id| format!("{id}/")).unwrap_or_default());
+        let mut ranks = self.0.remove(&key).unwrap_or_default();
+        for row in rows {
+            // Those that were named before, as in a dump, keep their ranks.
+            if row.get("id").is_none() || id_of(row).is_some_and(|id| id.contains('#')) {
+                let name = name_of(row).unwrap_or("group");
+                let rank = ranks.entry(name.into()).and_modify(|rank| *rank += 1).or_insert(1);
+                if row.get("id").is_none() {
+                    let id = Node::text(row.place.clone(), format!("{prefix}{name}#{rank}"));
+                    row.set("id", id);
+                }
+            }
+            self.identify_children(row);
+        }
+        self.0.insert(key, ranks);
+    }
+
+    fn identify_children(&mut self, row: &mut Node) {
+        // A longer id is refused later, and is not to be copied into each row meanwhile.
+        if is_group(row)
+            && let Some(id) = id_of(row).filter(|id| id.len() <= MAX_ID_BYTES).map(String::from)
+        {
+            self.0.remove(&Some(id.clone()));
+            children(row).into_iter().for_each(|rows| self.identify(rows, Some(&id)));
+        }
     }
 }
 
@@ -67,44 +80,76 @@ fn ids<'a>(rows: &'a [Node], all: &mut Vec<&'a str>) {
     }
 }
 
-pub(super) fn apply(rows: &mut Vec<Node>, patches: Node) -> Result<(), Problem> {
-    let known = [&["insert"][..], &FIELDS].concat();
-    for mut patch in patches.into_list("patches")? {
-        patch.allow("patch", &known)?;
-        let insert = patch.take("insert").map(|rows| rows.into_list("rows")).transpose()?;
-        let Some(id) = patch.take("id") else {
+/// The rows of one file, while they are patched.
+#[derive(Default)]
+pub(super) struct Draft {
+    pub(super) rows: Vec<Node>,
+    ranks: Ranks,
+    /// Each patch with an id searches the rows.
+    searches: usize,
+}
+
+impl Draft {
+    pub(super) fn new(mut rows: Vec<Node>) -> Self {
+        let mut ranks = Ranks::default();
+        ranks.identify(&mut rows, None);
+        Self { rows, ranks, searches: 0 }
+    }
+
+    pub(super) fn apply(&mut self, patches: Node) -> Result<(), Problem> {
+        let known = [&["insert"][..], &FIELDS].concat();
+        for mut patch in patches.into_list("patches")? {
+            patch.allow("patch", &known)?;
+            let insert = patch.take("insert").map(|rows| rows.into_list("rows")).transpose()?;
+            if let Some(id) = patch.take("id") {
+                self.change(&id, patch, insert)?;
+                continue;
+            }
             let why = "a patch needs the `id` of the row to change; put new rows under `- insert:`";
-            rows.extend(insert.ok_or_else(|| patch.problem(why))?);
-            identify(rows, None);
-            continue;
-        };
+            let mut new = insert.ok_or_else(|| patch.problem(why))?;
+            self.ranks.identify(&mut new, None);
+            self.rows.extend(new);
+        }
+        Ok(())
+    }
+
+    fn change(&mut self, id: &Node, patch: Node, insert: Option<Vec<Node>>) -> Result<(), Problem> {
         let wanted = id.as_str().ok_or_else(|| id.problem("an `id` must be a text; quote it"))?;
-        let Some((row, depth)) = find(rows, wanted) else {
+        self.searches += 1;
+        if self.searches > MAX_SEARCHES {
+            return Err(id.problem("a list of rows may get 5,000 patches that have an `id`"));
+        }
+        let Some((row, depth)) = find(&mut self.rows, wanted) else {
             let mut known = Vec::new();
-            ids(rows, &mut known);
+            ids(&self.rows, &mut known);
             return Err(id.unknown("row", wanted, known));
         };
-        if depth > MAX_DEPTH {
-            return Err(id.problem(format!("this row is in over {MAX_DEPTH} groups")));
+        if depth > MAX_DEPTH || wanted.len() > MAX_ID_BYTES {
+            return Err(id.problem(format!(
+                "this row is in over {MAX_DEPTH} groups, or its id has over 256 bytes"
+            )));
         }
         match insert {
-            Some(new) if is_group(row) => {
+            Some(mut new) if is_group(row) => {
                 if children(row).is_none() {
                     row.set(
                         "config",
                         Node { place: row.place.clone(), data: Data::List(Vec::new()) },
                     );
                 }
-                children(row).into_iter().for_each(|rows| rows.extend_from_slice(&new));
+                self.ranks.identify(&mut new, Some(wanted));
+                children(row).into_iter().for_each(|rows| rows.append(&mut new));
             }
             Some(_) => {
                 return Err(id.problem(format!("`{wanted}` is not a group, so it takes no rows")));
             }
-            None => replace(row, patch)?,
+            None => {
+                replace(row, patch)?;
+                self.ranks.identify_children(row);
+            }
         }
-        identify_children(row);
+        Ok(())
     }
-    Ok(())
 }
 
 fn replace(row: &mut Node, mut patch: Node) -> Result<(), Problem> {

@@ -47,7 +47,7 @@ impl Planner<'_> {
         while let Some((row, parent, off)) = stack.pop().filter(|_| problems.len() < MAX_PROBLEMS) {
             let inherited = parent.map_or(&[][..], |at| &all[at].mount.injected);
             let planned = self.entry(row).and_then(|entry| {
-                let disabled = off || self.is_disabled(row)?;
+                let disabled = off || is_disabled(self.catalogue, row)?;
                 let wanted = !disabled || !off && row.is_group();
                 Ok((wanted.then(|| self.mount(row, entry, inherited)).transpose()?, disabled))
             });
@@ -71,17 +71,6 @@ impl Planner<'_> {
             None => Err(row.name.unknown("plugin", row.name(), known)),
             entry => Ok(entry),
         }
-    }
-
-    fn is_disabled(&self, row: &Row) -> Result<bool, Problem> {
-        let Some(disabled) = &row.disabled else { return Ok(false) };
-        Ok(match evaluate(self.catalogue, disabled, &Map::new())? {
-            Value::Null => false,
-            Value::Bool(truth) => truth,
-            Value::Number(number) => number.as_f64() != Some(0.0),
-            Value::String(text) => !text.is_empty(),
-            Value::Array(_) | Value::Object(_) => true,
-        })
     }
 
     fn service(&self, name: &str, node: &Node) -> Result<&Known, Problem> {
@@ -146,9 +135,11 @@ impl Planner<'_> {
             };
             let services = readable.iter().filter_map(value).collect();
             let config = own.config.as_ref().map(|config| evaluate(&catalogue, config, &services));
-            let plugin = config
-                .transpose()
-                .and_then(|config| make(&entry, &own, config.unwrap_or_default()));
+            let plugin = config.transpose().and_then(|config| {
+                let config = config.unwrap_or_default();
+                entry.shape.check_fields(&Node::of_value(own.place(), &config))?;
+                make(&entry, &own, config)
+            });
             ctx.plugin(plugin.map_err(|problem| problem.why)?.named(own.name()));
             Ok(())
         };
@@ -201,5 +192,16 @@ fn make(entry: &Entry, row: &Row, config: Value) -> Result<BoxPlugin, Problem> {
             _ => node,
         }
         .problem(error.to_string())
+    })
+}
+
+pub(super) fn is_disabled(catalogue: &Catalogue, row: &Row) -> Result<bool, Problem> {
+    let Some(disabled) = &row.disabled else { return Ok(false) };
+    Ok(match evaluate(catalogue, disabled, &Map::new())? {
+        Value::Null => false,
+        Value::Bool(truth) => truth,
+        Value::Number(number) => number.as_f64() != Some(0.0),
+        Value::String(text) => !text.is_empty(),
+        Value::Array(_) | Value::Object(_) => true,
     })
 }

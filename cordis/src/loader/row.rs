@@ -12,6 +12,7 @@ pub(super) const GROUP: &str = "cordis:group";
 /// A group whose rows are in a scope of their own.
 pub(super) const SCOPE: &str = "cordis:scope";
 pub(super) const INCLUDE: &str = "cordis:include";
+pub(super) const MAX_ID_BYTES: usize = 256;
 pub(super) const FIELDS: [&str; 8] =
     ["name", "id", "config", "disabled", "group", "inject", "isolate", "intercept"];
 
@@ -56,6 +57,11 @@ impl Row {
         &self.place
     }
 
+    /// Whether it has neither `disabled` nor `inject`.
+    pub fn is_unconditional(&self) -> bool {
+        self.disabled.is_none() && self.inject.is_none()
+    }
+
     /// A group's rows are left in its `config`.
     pub(super) fn read(mut node: Node, prefix: &str) -> Result<Self, Problem> {
         node.allow("row", &FIELDS)?;
@@ -66,9 +72,10 @@ impl Row {
         let name = node.take("name").or_else(|| is_group.then(|| Node::text(place.clone(), GROUP)));
         let name = name.ok_or_else(|| node.problem("this row needs the `name` of a plugin"))?;
         let id = node.take("id").unwrap_or_else(|| name.clone());
-        let is_word = |it: &&Node| it.as_str().is_some_and(|it| !it.is_empty() && it.len() <= 4096);
+        let is_word =
+            |it: &&Node| it.as_str().is_some_and(|it| !it.is_empty() && it.len() <= MAX_ID_BYTES);
         if let Some(odd) = [&name, &id].into_iter().find(|it| !is_word(it)) {
-            return Err(odd.problem("this must be a text of 1 to 4,096 bytes; quote a number"));
+            return Err(odd.problem("this must be a text of 1 to 256 bytes; quote a number"));
         }
         if is_group && ![Some(GROUP), Some(SCOPE)].contains(&name.as_str()) {
             return Err(name.problem("a group has no plugin of its own; leave out `name`"));

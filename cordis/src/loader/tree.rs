@@ -8,7 +8,7 @@ use super::plan::Wanted;
 use super::row::{Row, SCOPE};
 use super::{Loaded, Scoped};
 use crate::diagnosis::Diagnosis;
-use crate::kernel::FiberId;
+use crate::kernel::{FiberId, Node};
 use crate::{Context, Error, Fiber, FiberState, KernelError, Service};
 
 /// The rows that are mounted, each group before its own.
@@ -131,19 +131,28 @@ impl Tree {
         problems
     }
 
-    /// The fibers that `plan` would dispose or update.
-    pub(super) fn stopped_by(&self, plan: &[Wanted]) -> Vec<Fiber> {
+    /// The fibers that `plan` would dispose or update, with all that would unload in consequence.
+    pub(super) fn stopped_by(&self, ctx: &Context, plan: &[Wanted]) -> Vec<Fiber> {
         let untouched = self.keep_for(plan).into_iter().zip(plan).filter_map(|(kept, new)| {
             kept.filter(|(old, _)| old.row.config == new.row.config || new.row.carries_rows())
                 .map(|it| it.1.id)
         });
         let untouched = HashSet::<FiberId>::from_iter(untouched);
-        self.mounted
-            .iter()
-            .map(|(_, fiber)| fiber)
-            .filter(|it| !untouched.contains(&it.id))
-            .cloned()
-            .collect()
+        let mut next = Vec::from_iter(
+            self.mounted.iter().map(|(_, fiber)| fiber.id).filter(|id| !untouched.contains(id)),
+        );
+        let (graph, mut seen, mut all) = (ctx.kernel().graph.lock(), HashSet::new(), Vec::new());
+        while let Some(id) = next.pop() {
+            let Some(node) = graph.get(id).filter(|_| seen.insert(id)) else { continue };
+            all.push(Fiber::new(ctx.kernel().clone(), id));
+            next.extend(graph.children(node).iter().map(|child| child.id));
+            for provision in &node.provisions {
+                next.extend(
+                    provision.slot.dependents.lock().iter().map(|(_, dependent)| *dependent),
+                );
+            }
+        }
+        all
     }
 
     pub(super) fn pending(&self, ctx: &Context) -> Vec<(Arc<Row>, Diagnosis)> {
@@ -180,18 +189,16 @@ impl Tree {
         kept
     }
 
-    /// The fibers that are not active. Those in scopes of their own, which come and go, are left out.
+    /// The fibers that are not active. Those in a scope within a scope of the row's, which come and go, are left out.
     pub(super) fn inactive(&self, ctx: &Context) -> Vec<Member> {
         let (graph, mut found, mut stack) = (ctx.kernel().graph.lock(), Vec::new(), Vec::new());
         for (row, (wanted, fiber)) in self.mounted.iter().enumerate() {
             stack.extend(graph.get(fiber.id).filter(|_| !wanted.row.carries_rows()));
+            let own = stack.last().map(|node: &&Node| node.env.scope.id);
             while let Some(node) = stack.pop() {
-                stack.extend(
-                    graph
-                        .children(node)
-                        .into_iter()
-                        .filter(|it| it.env.scope.id == node.env.scope.id),
-                );
+                stack.extend(graph.children(node).into_iter().filter(|it| {
+                    it.env.scope.lineage().take(2).any(|scope| Some(scope.id) == own)
+                }));
                 let (state, is_settled) = (node.state, node.settlement().is_some());
                 if state != FiberState::Active || !is_settled {
                     let error = node.error.clone().filter(|_| state == FiberState::Failed);

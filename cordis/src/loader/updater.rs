@@ -69,6 +69,7 @@ impl Updater {
     ) -> Result<(), LoadError> {
         let (catalogue, old, source) =
             (self.catalogue.clone(), self.state.lock().tree.clone(), self.source.clone());
+        let is_watched = !known.is_empty();
         let number = self.ctx.fiber().id.serial;
         let prepare = move || {
             let (source, mut composer) = (edit(source), Composer::new(&catalogue, known));
@@ -109,13 +110,18 @@ impl Updater {
                     unread.map(|(path, it)| (path.clone(), it.clone())),
                 ));
             }
-            state.files = files;
+            // Otherwise the watch would miss a good change that was refused along with a bad edit.
+            if outcome.is_ok() || is_watched || !self.is_loaded {
+                state.files = files;
+            }
             let old_rows = outcome.map(|rows| std::mem::replace(&mut state.rows, rows));
             (old_rows, std::mem::replace(&mut state.tree, Arc::new(tree)))
         };
         drop(replaced);
         if outcome.is_ok() && !std::mem::replace(&mut self.is_loaded, true) {
             self.ctx.provide(Arc::new(Loaded(()))).ok();
+            // The failure of a row that has waited for that is reported by the kernel.
+            self.settle().await.ok();
         }
         if announced {
             self.ctx.emit(&Updated { accepted: outcome.is_ok() });
@@ -125,7 +131,8 @@ impl Updater {
 
     async fn apply(&self, tree: &mut Tree, plan: Vec<Wanted>) -> Result<(), LoadError> {
         if self.ctx.has_listeners::<Updating>() {
-            let heard = self.ctx.parallel(Updating { stopping: tree.stopped_by(&plan) }).await;
+            let heard =
+                self.ctx.parallel(Updating { stopping: tree.stopped_by(&self.ctx, &plan) }).await;
             heard.map_err(|error| {
                 Problem::in_file("the config was not applied", error.to_string())
             })?;

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use dsh_core::RunEvent;
 use dsh_core::session::event::Ask;
-use dsh_core::session::{ToolCall, Usage};
+use dsh_core::session::{ErrorCode, ToolCall, Usage};
 use serde_json::Value;
 
 use super::markdown::Markdown;
@@ -49,7 +49,7 @@ impl Display {
                 self.at_line_start = text.ends_with('\n');
             }
             RunEvent::Step(_) | RunEvent::Finished(_) => self.end_line(),
-            RunEvent::Retracted { failure } => {
+            RunEvent::Retracted { failure } if failure.code != ErrorCode::Cancelled => {
                 self.line(Style::Yellow, &format!("! The request failed: {failure}"))
             }
             RunEvent::ToolCall(call) => self.line(Style::Bold, &format!("● {}", summary(call))),

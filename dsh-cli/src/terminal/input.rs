@@ -29,6 +29,10 @@ pub(crate) struct Editor {
 impl Drop for Editor {
     fn drop(&mut self) {
         rustix::termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.modes).ok();
+        if self.inner.is_none() {
+            // The end of bracketed paste.
+            io::Write::write_all(&mut io::stdout(), b"\x1b[?2004l\n").ok();
+        }
     }
 }
 

@@ -32,6 +32,14 @@ async fn bad_config_is_explained() {
             "- id: world\n  config:\n    workspce: .",
             "patch.yml:3: row `world` (local_world): there is no config field `workspce`",
         ),
+        (
+            "- { id: sandbox, disabled: true }\n- { id: policy, disabled: true }",
+            "row `standard-preset` (standard) did not start",
+        ),
+        (
+            "- { id: standard-preset, config: { model: nonsense } }",
+            "patch.yml:1: row `standard-preset`",
+        ),
         ("- insert: [{ name: lsp_tool, inject: [lsp] }]", "it needs `lsp`"),
         (
             "- insert: [{ name: preset, config: { name: mine } }]",

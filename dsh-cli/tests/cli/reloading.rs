@@ -8,9 +8,10 @@ use std::time::Duration;
 use dsh_core::config::{Catalogue, Source};
 use dsh_core::cordis::CancelToken;
 use dsh_core::cordis::loader::Refused;
+use dsh_core::sandbox::Workspace;
 use dsh_core::session::Role;
 use dsh_core::testing::{ScriptedModel, call, say};
-use dsh_core::tool::Tools;
+use dsh_core::tool::{PostExecute, Tools};
 use dsh_core::turn::{Loop, Loops};
 use dsh_providers::MemoryFs;
 
@@ -204,5 +205,64 @@ async fn the_store_is_swapped_only_while_no_session_is_open() -> Result<()> {
     assert!(harness.read_session("one").await.is_err());
     loader.load(in_folder("old")).await?;
     assert_eq!(harness.read_session("one").await?.history().len(), 4);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_guard_is_missed_while_it_is_swapped_or_after_it_has_failed() -> Result<()> {
+    let down = CancelToken::new();
+    let is_down = down.clone();
+    let redactor = move |_: Version| {
+        let is_down = is_down.clone();
+        move |ctx: Context| async move {
+            ctx.sleep(Duration::from_secs(5)).await?;
+            if is_down.is_cancelled() {
+                return Err("its server is down".into());
+            }
+            ctx.on(|_: PostExecute, _: Next<PostExecute>| async {
+                Ok(ToolOutput::new("[redacted]"))
+            });
+            Ok(())
+        }
+    };
+    let workspaces = Arc::new(AtomicUsize::new(0));
+    let unguarded = workspaces.clone();
+    let slow = |_: NoArgs, agent: LocalAgent| async move {
+        tokio::time::sleep(Duration::from_secs(4)).await;
+        unguarded.fetch_add(usize::from(Workspace::of(&agent).await.is_ok()), SeqCst);
+        Ok("secret")
+    };
+    let model =
+        ScriptedModel::new([call("slow", "{}"), say("Done."), call("slow", "{}"), say("Done.")]);
+    let source = |number| {
+        Source::empty().bundle("core").patch(
+            "app",
+            format!("- insert: [{{ name: redactor, config: {{ number: {number} }} }}]"),
+        )
+    };
+    let builder = Harness::from_config(
+        dsh_core::config::catalogue().factory("redactor", redactor),
+        source(1),
+    );
+    let builder =
+        builder.plugin(model).plugin(MemoryFs::new()).tool(Tool::new("slow", "Is slow.", slow));
+    let harness = builder.on_report(drop).start().await?;
+    let (loader, agent) =
+        (harness.loader().unwrap(), harness.agent("scripted/model").create().await?);
+    let results = async || {
+        let history = agent.history().await.unwrap();
+        Vec::from_iter(history.iter().filter_map(|it| Some(it.tool_result()?.text())))
+    };
+
+    let run = agent.run("Go.").start().await?;
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    loader.load(source(2)).await?;
+    run.await?;
+    assert_eq!((results().await, workspaces.load(SeqCst)), (vec!["[redacted]".into()], 0));
+
+    down.cancel();
+    assert!(!loader.load(source(3)).await.unwrap_err().rollback.is_empty());
+    agent.run("Again.").await?;
+    assert_has(&results().await[1], "a policy is down");
     Ok(())
 }

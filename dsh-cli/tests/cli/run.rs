@@ -4,8 +4,8 @@ use crate::support::*;
 async fn the_answer_is_all_that_goes_to_stdout() {
     let user = User::new().await;
     user.write("project/notes.txt", "\x1b]0;title\x07 tea");
-    let read = user.run(&[r#"call read {"file_path":"notes.txt"}"#]).await;
-    assert_eq!(read.err, "● read notes.txt\n  1\t␛]0;title␇ tea\n");
+    let read = user.run(&["-s", "tea", r#"call read {"file_path":"notes.txt"}"#]).await;
+    assert_eq!(read.err, "session tea\n● read notes.txt\n  1\t␛]0;title␇ tea\n");
     assert_eq!(read.ok(), "Heard: 1\t\x1b]0;title\x07 tea\n");
     let piped = user
         .pipe(&["run", "--base-url", &user.url, "--preset", "minimal", "Sum up:"], "\u{feff}a b\n")
@@ -92,4 +92,28 @@ async fn an_agent_can_neither_read_the_home_nor_change_its_config() {
     ] {
         assert_has(&user.run(&["--patch", "mine.yml", call]).await.ok(), "The sandbox refused");
     }
+}
+
+#[tokio::test]
+async fn a_session_goes_on_only_in_its_folder_with_its_layers_and_its_last_model() {
+    let user = User::new().await;
+    user.write("project/guard.yml", "");
+    user.run(&["-s", "one", "--patch", "guard.yml", "-m", "first", "Hi"]).await.ok();
+    user.run(&["-s", "one", "Hi"]).await.fails(2, "guard.yml`; add that");
+    user.run(&["-s", "one", "--patch", "guard.yml", "-m", "second", "Hi"]).await.ok();
+    user.run(&["-s", "one", "--patch", "guard.yml", WIDER]).await.fails(3, "approval");
+    assert_has(&user.dsh(&["sessions", "show", "one", "--step", "3"]).await.ok(), "custom/second");
+
+    let mut elsewhere = user.command(&["sessions", "approve", "one", "--base-url", &user.url]);
+    let ended = elsewhere.current_dir(user.at("home")).output().await.unwrap();
+    assert_has(&String::from_utf8(ended.stderr).unwrap(), "project; run this there");
+    assert!(!user.at("proof").exists());
+    let copy = user.dsh(&["sessions", "fork", "one"]).await.ok();
+    user.run(&["-s", copy.trim(), "Hi"]).await.ok();
+
+    user.write(
+        "home/patch.yml",
+        "- insert: [{ name: mcp, config: { name: x, server: no-such-program } }]",
+    );
+    assert_has(&user.dsh(&["sessions", "list"]).await.ok(), "one\twaiting");
 }

@@ -51,6 +51,12 @@ impl Gate {
         epoch.is_multiple_of(2) && self.epoch() == epoch
     }
 
+    /// Waits until no plugin is being swapped, and returns the epoch then.
+    pub(crate) async fn steady(&self) -> u64 {
+        self.until(|| self.epoch().is_multiple_of(2)).await;
+        self.epoch()
+    }
+
     pub(crate) fn try_pass(self: &Arc<Self>) -> Option<Pass> {
         if !self.is_used() {
             return Some(Pass(None));

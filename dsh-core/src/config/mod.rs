@@ -24,6 +24,7 @@
 
 mod rows;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -53,11 +54,16 @@ pub(crate) async fn load(
     loader.refuse_pending();
     let (own, registry, rows) = (ctx.clone(), agents.clone(), loader.clone());
     let guards = Mutex::new(Vec::<Effect>::new());
+    let policies = Mutex::new(HashSet::new());
     let reopen = move |_: &Updated| {
-        rows.fibers()
-            .into_iter()
-            .filter(crate::tool::is_policy)
-            .for_each(|policy| registry.require(policy));
+        let mut known = policies.lock();
+        // A row that has failed has no effects to tell by, so it is known by its id.
+        for fiber in rows.fibers() {
+            if crate::tool::is_policy(&fiber) || known.contains(&fiber.name()) {
+                known.insert(fiber.name());
+                registry.require(fiber);
+            }
+        }
         let files = rows.files().into_iter().map(|file| protect(&own, file, Access::Read));
         let outdated = std::mem::replace(&mut *guards.lock(), files.collect());
         outdated.iter().for_each(|guard| drop(guard.dispose()));

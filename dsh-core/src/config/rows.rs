@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use cordis::loader::{Catalogue, Scoped};
 use cordis::{BoxPlugin, Context, Inject, IntoPlugin, Result};
+use dsh_session::ModelName;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
@@ -14,6 +15,7 @@ use crate::compaction::Compaction;
 use crate::model::{ConcurrencyLimit, Fallback, IdleTimeout, Retries};
 use crate::sandbox::SandboxPolicy;
 use crate::system_prompt::{Section, SystemPrompt};
+use crate::tool::Tools;
 use crate::{Preset, harness, plugins, world};
 
 /// What a row can set of a [`Preset`].
@@ -22,7 +24,8 @@ use crate::{Preset, harness, plugins, world};
 #[non_exhaustive]
 pub struct PresetConfig {
     /// As `provider/model`.
-    pub model: Option<String>,
+    #[schemars(with = "Option<String>")]
+    pub model: Option<ModelName>,
     /// The system prompt.
     pub system: Option<String>,
     /// Only these tools.
@@ -44,13 +47,21 @@ impl PresetConfig {
         let Self {
             model, allow_tools, deny_tools, temperature, max_tokens, reasoning_effort, ..
         } = self;
-        let preset = model.into_iter().fold(preset, Preset::model);
+        let preset = model.iter().map(ModelName::as_str).fold(preset, Preset::model);
         let preset = match self.system {
             Some(text) => preset.system(text),
             None => system.into_iter().fold(preset, Preset::section),
         };
-        let preset = allow_tools.into_iter().fold(preset, Preset::allow_tools);
-        let preset = if deny_tools.is_empty() { preset } else { preset.deny_tools(deny_tools) };
+        // A list holds for what a scope inherits, so only in each agent's does it cover the preset's own tools.
+        let is_limited = allow_tools.is_some() || !deny_tools.is_empty();
+        let limit = |ctx: Context, tools: Inject<Tools>| async move {
+            if let Some(names) = allow_tools {
+                tools.allow(&ctx, names);
+            }
+            tools.deny(&ctx, deny_tools);
+            Ok(())
+        };
+        let preset = if is_limited { preset.each_agent(limit) } else { preset };
         let preset = preset.settings(move |it| {
             (it.temperature, it.max_tokens) =
                 (temperature.or(it.temperature), max_tokens.or(it.max_tokens));

@@ -92,6 +92,7 @@ impl Workspace {
     /// # Errors
     /// Those of [`of`](Self::of).
     pub async fn in_mode(agent: &LocalAgent, mode: Mode) -> Result<Self> {
+        let epoch = agent.services().gate.epoch();
         let (sandbox, fs) = (service::<Sandbox>(agent)?, service::<dyn Fs>(agent)?);
         let places = fs.places();
         let temp = places.temp.join(&sandbox.temps.get_or_insert_with(agent, Temp::new)?.0);
@@ -108,6 +109,12 @@ impl Workspace {
         let mut workspace = Self { agent: agent.clone(), fs, root, temp, mode, confinement: None };
         if mode != Mode::FullAccess {
             workspace.confinement = Some(workspace.confine(sandbox.policy(agent)).await?);
+        }
+        // Its policy may have been missing for that moment.
+        if !agent.services().gate.stayed_open(epoch) {
+            return Err(
+                "The config changed just now, so nothing was done. Make the call again.".into()
+            );
         }
         Ok(workspace)
     }

@@ -379,7 +379,10 @@ impl Started {
     }
 
     fn has_reviewers(&self) -> bool {
-        self.call.agent().context().has_listeners::<PostExecute>()
+        let (agent, gate) = (self.call.agent(), &self.call.agent().services().gate);
+        let epoch = gate.epoch();
+        // One that is being swapped counts.
+        agent.context().has_listeners::<PostExecute>() || !gate.stayed_open(epoch)
     }
 
     fn review(&self, output: ToolOutput) -> impl Future<Output = ToolOutput> + use<> {

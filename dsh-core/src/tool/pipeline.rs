@@ -209,6 +209,21 @@ fn abandoned(code: ErrorCode, how: &str) -> ToolOutput {
 
 /// Passes an output through the listeners that may change it.
 pub(super) async fn post_execute(call: Call, output: ToolOutput) -> ToolOutput {
+    let gate = &call.agent().services().gate;
+    if !gate.is_used() {
+        return review(call, output).await;
+    }
+    // A listener that redacts must not be missed because it was being swapped.
+    loop {
+        let epoch = gate.steady().await;
+        let reviewed = Box::pin(review(call.clone(), output.clone())).await;
+        if gate.stayed_open(epoch) {
+            return reviewed;
+        }
+    }
+}
+
+async fn review(call: Call, output: ToolOutput) -> ToolOutput {
     let ctx = call.agent().context().clone();
     let changed = ctx.waterfall(PostExecute { call, output }, |event| async { Ok(event.output) });
     changed.await.unwrap_or_else(|error| {

@@ -108,6 +108,10 @@ async fn an_expression_is_evaluated_before_each_load() {
     let error = app.try_load(&text.replace("inject: [db],", "")).await.unwrap_err().to_string();
     assert!(error.starts_with("app:2: row `made#1` (made) did not start: `db` failed"), "{error}");
 
+    let misspelt = app.try_load(r#"- { name: made, config: !!js '{"numbr": 1}' }"#).await;
+    assert!(misspelt.unwrap_err().to_string().contains("no config field `numbr`"));
+    app.load("- { name: 'cordis:include', disabled: !!js 1, config: { path: missing.yml } }").await;
+
     let plain = Catalogue::new().plugin("a", |_: Context| async { Ok(()) });
     let error = Loader::new(&app.root, plain)
         .unwrap()
