@@ -48,6 +48,8 @@ impl Server {
             "-o",
             "PidFile=none",
         ]);
+        // The login scripts of whoever runs the tests may be slow, or print.
+        server.args(["-o", &format!("SetEnv=HOME={}", at(""))]);
         server.args(["-o", &format!("ListenAddress={inner}")]);
         server.args(["-o", &format!("AuthorizedKeysFile={}.pub", at("user"))]);
         let process = server.stderr(Stdio::null()).kill_on_drop(true).spawn()?;
