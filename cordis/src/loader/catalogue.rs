@@ -196,11 +196,6 @@ impl Catalogue {
         Self { evaluator: other.evaluator.or(self.evaluator), ..self }
     }
 
-    /// The names of its plugins, in order.
-    pub fn plugin_names(&self) -> impl Iterator<Item = &str> {
-        self.plugins.keys().map(String::as_str)
-    }
-
     pub(super) fn bundle_text(&self, name: &str) -> Result<Arc<str>, Problem> {
         let unknown = || {
             let place = Place { file: "the list of bundles".into(), line: 0 };

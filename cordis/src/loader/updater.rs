@@ -1,6 +1,5 @@
 //! The task that carries out a loader's updates, one at a time.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_channel::{mpsc, oneshot};
@@ -28,7 +27,7 @@ pub(super) type Job = (Request, oneshot::Sender<Result<(), LoadError>>);
 pub(super) struct State {
     pub(super) rows: Vec<Arc<Row>>,
     pub(super) tree: Arc<Tree>,
-    /// What the latest update read, whether or not it was accepted.
+    /// What the watch compares with: the files as they were last accepted, or last refused by it.
     pub(super) files: Files,
     pub(super) refuse_pending: bool,
 }
@@ -105,10 +104,9 @@ impl Updater {
             let mut state = self.state.lock();
             if outcome.is_err() {
                 // The files of the config that goes on are still to be watched.
-                let unread = state.files.iter().filter(|(path, _)| !files.contains_key(*path));
-                files.extend(Vec::<(PathBuf, _)>::from_iter(
-                    unread.map(|(path, it)| (path.clone(), it.clone())),
-                ));
+                for (path, content) in &state.files {
+                    files.entry(path.clone()).or_insert_with(|| content.clone());
+                }
             }
             // Otherwise the watch would miss a good change that was refused along with a bad edit.
             if outcome.is_ok() || is_watched || !self.is_loaded {
