@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::args::{AgentOptions, Layers};
 use crate::exit::Exit;
-use crate::profile::{CUSTOM, DEFAULT_MODEL};
+use crate::profile::{CUSTOM, DEFAULT_PRESET};
 
 /// The folder and the layers that a session was begun with. They are stored as its parameters, since in another folder
 /// an approved command would do something else, and without a layer it might lack a guard.
@@ -62,13 +62,8 @@ fn last_model(log: &Log) -> Option<&ModelName> {
 
 /// An agent such as the session has had.
 pub(crate) fn like(harness: &Harness, log: &Log) -> AgentBuilder {
-    match &log.header().preset {
-        Some(preset) => last_model(log)
-            .into_iter()
-            .fold(harness.preset(preset), |it, model| it.model(model.as_str())),
-        // It was imported.
-        None => harness.agent(DEFAULT_MODEL).plugin(dsh_tools::coding_tools),
-    }
+    let builder = harness.preset(log.header().preset.as_deref().unwrap_or(DEFAULT_PRESET));
+    last_model(log).into_iter().fold(builder, |it, model| it.model(model.as_str()))
 }
 
 /// The model that the options choose. A session's history goes to no other provider unasked.
@@ -102,7 +97,7 @@ pub(crate) async fn open_agent(
         }
         (Some(log), _) => like(harness, log),
         (None, preset) => {
-            harness.preset(preset.as_deref().unwrap_or("standard")).params(setting.params())
+            harness.preset(preset.as_deref().unwrap_or(DEFAULT_PRESET)).params(setting.params())
         }
     };
     let builder =

@@ -138,7 +138,15 @@ pub(crate) enum Sessions {
     /// Write one to a new file, with its attachments
     Export { id: String, file: PathBuf },
     /// Read an export or a DeepSeek Harness log, and print the new id
-    Import { file: PathBuf },
+    Import {
+        file: PathBuf,
+        /// The id to give it
+        #[arg(long)]
+        id: Option<String>,
+        /// The preset that it goes on with; by default its own, or `standard`
+        #[arg(long, value_name = "NAME")]
+        preset: Option<String>,
+    },
     /// Remove one for good
     Delete { id: String },
 }

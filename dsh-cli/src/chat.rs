@@ -37,7 +37,7 @@ pub(crate) async fn chat(
             .await?
             .local()
             .ok_or_else(|| Exit::failed("the agent is not local"))?;
-        harness.loader().map(|loader| loader.watch());
+        harness.loader().map(|loader| loader.watch(harness.context()));
         harness.context().on(|update: &Updated| {
             if update.accepted {
                 note("The config has changed.");

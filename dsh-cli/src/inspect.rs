@@ -29,11 +29,26 @@ pub(crate) fn config(
     }
 }
 
-fn find<'a>(rows: &'a [Arc<Row>], id: &str) -> Option<&'a Arc<Row>> {
-    rows.iter().find_map(|row| if row.id() == id { Some(row) } else { find(row.rows(), id) })
+fn all(rows: &[Arc<Row>]) -> Vec<Arc<Row>> {
+    rows.iter().flat_map(|row| [vec![row.clone()], all(row.rows())].concat()).collect()
+}
+
+/// It is shown before anything starts, since that may fail.
+fn show_row(profile: &Profile, id: &str) -> Result<(), Exit> {
+    let rows = all(&profile.catalogue.compose(&profile.source)?);
+    match rows.iter().min_by_key(|row| strsim::osa_distance(row.id(), id)) {
+        Some(row) if row.id() == id => print(dump(std::slice::from_ref(row)).trim_end()),
+        nearest => Err(Exit::usage(format_args!(
+            "there is no row `{id}`; the nearest is `{}`",
+            nearest.map_or("", |row| row.id())
+        ))),
+    }
 }
 
 pub(crate) async fn plugins(profile: Profile, view: Option<View>) -> Result<(), Exit> {
+    if let Some(View::Why { row }) = &view {
+        show_row(&profile, row)?;
+    }
     let work = async |harness: &Harness| {
         let tree = harness.context().fiber().inspect();
         let name = |id: &u64| {
@@ -50,11 +65,6 @@ pub(crate) async fn plugins(profile: Profile, view: Option<View>) -> Result<(), 
             }
             View::Why { row } => row,
         };
-        let rows = harness.loader().map(|loader| loader.rows()).unwrap_or_default();
-        let row = find(&rows, &id).ok_or_else(|| {
-            Exit::usage(format_args!("there is no row `{id}`; `dsh config dump` shows them"))
-        })?;
-        print(dump(std::slice::from_ref(row)).trim_end())?;
         let Some(fiber) = harness.loader().and_then(|loader| loader.fiber(&id)) else {
             return print("It doesn't run, since it or a group that it is in is disabled.");
         };

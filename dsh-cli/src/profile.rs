@@ -15,6 +15,7 @@ use crate::home::Home;
 use crate::terminal::note;
 
 pub(crate) const DEFAULT_MODEL: &str = "deepseek/deepseek-flash";
+pub(crate) const DEFAULT_PRESET: &str = "standard";
 /// The provider that `--base-url` makes.
 pub(crate) const CUSTOM: &str = "custom";
 
@@ -157,7 +158,9 @@ impl Profile {
                 note(&format!("dsh: {}", report.error));
             }
         });
-        let harness = builder.start().await?;
+        let harness = builder.start().await.map_err(|error| {
+            Exit::usage(format_args!("no row runs until this is mended:\n{error}"))
+        })?;
         let done = work(&harness).await;
         let closed = harness.shutdown().await;
         done.and_then(|value| Ok(closed.map(|()| value)?))

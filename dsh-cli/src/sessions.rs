@@ -6,13 +6,13 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use dsh_core::prelude::*;
 use dsh_core::session::event::AskKind;
 use dsh_core::session::store::{Filter, SessionInfo};
-use dsh_core::session::{Block, Log, LogEvent, RequestId, SessionId, import};
+use dsh_core::session::{Block, Log, LogEvent, RequestId, SessionHeader, SessionId, import};
 use dsh_core::testing::Replay;
 
 use crate::agent::{Setting, like, open_agent};
 use crate::args::{AgentOptions, Sessions};
 use crate::exit::Exit;
-use crate::profile::Profile;
+use crate::profile::{DEFAULT_PRESET, Profile};
 use crate::slash::usage_of;
 use crate::terminal::{figures, note, print};
 
@@ -60,7 +60,7 @@ pub(crate) async fn sessions(mut profile: Profile, command: Sessions) -> Result<
             Err(Exit::usage(format_args!("{} exists already", file.display())))
         }
         Sessions::Export { id, file } => Ok(harness.export_session(id).await?.write_jsonl(file)?),
-        Sessions::Import { file } => import(harness, &file).await,
+        Sessions::Import { file, id, preset } => import(harness, &file, id, preset).await,
         Sessions::Delete { id } => Ok(harness.delete_session(id).await?),
     };
     profile.with_harness(work).await
@@ -235,11 +235,16 @@ async fn verify(harness: &Harness, mut ids: Vec<String>) -> Result<(), Exit> {
     }
 }
 
-async fn import(harness: &Harness, file: &Path) -> Result<(), Exit> {
-    let id = SessionId::random(&**harness.context().runtime());
+async fn import(
+    harness: &Harness,
+    file: &Path,
+    id: Option<String>,
+    preset: Option<String>,
+) -> Result<(), Exit> {
+    let random = SessionId::random(&**harness.context().runtime());
     let bytes = std::fs::read(file)
         .map_err(|error| Exit::failed(format_args!("{}: {error}", file.display())))?;
-    let log = match (import::deepseek_harness(&bytes, id), Log::read_jsonl(file)) {
+    let log = match (import::deepseek_harness(&bytes, random), Log::read_jsonl(file)) {
         (Ok(log), _) | (_, Ok(log)) => log,
         (Err(theirs), Err(ours)) => {
             let why = format!("as a DeepSeek Harness log: {theirs}\n  as an export of dsh: {ours}");
@@ -249,6 +254,10 @@ async fn import(harness: &Harness, file: &Path) -> Result<(), Exit> {
             )));
         }
     };
+    let mut header = SessionHeader::clone(log.header());
+    header.id = id.map_or(Ok(header.id), |id| id.parse()).map_err(Exit::usage)?;
+    header.preset = preset.or(header.preset).or(Some(DEFAULT_PRESET.into()));
+    let log = log.with_header(header);
     harness.import_session(&log, None).await?;
     print(log.header().id.as_str())
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use dsh_core::config::Catalogue;
+use dsh_core::config::{Catalogue, LocalPath};
 use dsh_core::model::{ModelInfo, Price};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -16,14 +16,15 @@ pub fn catalogue() -> Catalogue {
     let all = Catalogue::new()
         .plugin("models", crate::models())
         .factory("provider", provider)
-        .factory("credentials_file", |it: File| crate::credentials_file(it.path));
+        .factory("credentials_file", |it: File| crate::credentials_file(it.path.0));
     #[cfg(feature = "sqlite")]
-    let all = all.factory("sqlite_store", |it: File| crate::sqlite_store(it.path));
+    let all = all.factory("sqlite_store", |it: File| crate::sqlite_store(it.path.0));
     #[cfg(feature = "postgres")]
     let all = all.factory("postgres_store", |it: Server| crate::postgres_store(it.url));
     #[cfg(feature = "local")]
-    let all = all
-        .factory("local_world", |it: World| crate::local_world(it.workspace).pass_env(it.pass_env));
+    let all = all.factory("local_world", |it: World<LocalPath>| {
+        crate::local_world(it.workspace.0).pass_env(it.pass_env)
+    });
     #[cfg(feature = "remote")]
     let all = all.factory("ssh_world", ssh).factory("command_world", command);
     #[cfg(feature = "e2b")]
@@ -43,7 +44,7 @@ pub fn catalogue() -> Catalogue {
 #[derive(Deserialize, JsonSchema)]
 struct File {
     /// From the current folder.
-    path: PathBuf,
+    path: LocalPath,
 }
 
 #[cfg(any(feature = "postgres", feature = "web"))]
@@ -93,9 +94,9 @@ fn provider(it: ProviderConfig) -> Provider {
 
 #[cfg(feature = "local")]
 #[derive(Deserialize, JsonSchema)]
-struct World {
+struct World<P = PathBuf> {
     /// The folder that agents work in.
-    workspace: PathBuf,
+    workspace: P,
     /// More variables for commands.
     #[serde(default)]
     pass_env: Vec<String>,

@@ -5,15 +5,19 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use serde_json::Value;
+
 use super::error::Problem;
 use super::node::{Data, Node, Place};
 use super::patch::Draft;
-use super::row::{INCLUDE, Row};
-use super::source::{self, Files, Layer};
+use super::row::{FIELDS, INCLUDE, Row};
+use super::source::{self, Change, Files, Layer, Patch};
 use super::yaml::{self, Budget, MAX_DEPTH};
-use super::{Catalogue, Source, dump, plan};
+use super::{Catalogue, LocalPath, Source, dump, plan};
 
 const MAX_ROWS: usize = 100_000;
+/// What errors and dumps call changes that were made from code.
+const CODE: &str = "code";
 
 pub(super) struct Composer<'a> {
     catalogue: &'a Catalogue,
@@ -58,10 +62,34 @@ impl<'a> Composer<'a> {
                 self.including.push(identity(path));
             }
         }
-        for layer in &source.patches {
-            self.parse(layer)?.1.map_or(Ok(()), |patches| rows.apply(patches))?;
+        for patch in &source.patches {
+            match patch {
+                Patch::Written(layer) => {
+                    self.parse(layer)?.1.map_or(Ok(()), |patches| rows.apply(patches))?
+                }
+                Patch::FromCode { id, change } => self.change(&mut rows, id, change)?,
+            }
         }
         self.rows(rows.rows, Within::default())
+    }
+
+    fn change(&mut self, rows: &mut Draft, id: &str, change: &Change) -> Result<(), Problem> {
+        let text = |text: &str| Node::text(Place { file: CODE.into(), line: 0 }, text);
+        // Through the reader, for its limits and its expressions.
+        let mut read = |fields: &Value| {
+            let mut node = yaml::read(CODE, &fields.to_string(), &mut self.budget)?
+                .unwrap_or_else(|| text(""));
+            node.allow("row", &FIELDS)?;
+            node.set("id", text(id));
+            Ok::<_, Problem>(node)
+        };
+        let (row, group) = match change {
+            Change::Update(fields) => return rows.change(&text(id), read(fields)?, None),
+            Change::Remove => return rows.take(&text(id)).map(drop),
+            Change::Create { group, row } => (read(row)?, group),
+            Change::Move(group) => (rows.take(&text(id))?, group),
+        };
+        rows.insert(group.as_deref().map(text), row)
     }
 
     fn read(&mut self, path: &Path) -> Result<Option<Arc<str>>, Problem> {
@@ -121,7 +149,9 @@ impl<'a> Composer<'a> {
     fn include(&mut self, config: &mut Node, within: Within<'_>) -> Result<Vec<Arc<Row>>, Problem> {
         config.allow("include's config", &["path", "patches", "initial"])?;
         let given = config.get("path").ok_or_else(|| config.problem(NO_PATH))?.clone();
-        let path = self.beside(&given.place, given.as_str().ok_or_else(|| given.problem(NO_PATH))?);
+        let path = PathBuf::from(given.as_str().ok_or_else(|| given.problem(NO_PATH))?);
+        let path = self
+            .beside(&given.place, &LocalPath::try_from(path).map_err(|why| given.problem(why))?.0);
         let name = path.to_string_lossy().into_owned();
         config.set("path", Node::text(given.place.clone(), &name));
         if within.disabled {
@@ -155,7 +185,7 @@ impl<'a> Composer<'a> {
     }
 
     /// `path` from the folder of the file that names it, or for a text from the current one.
-    fn beside(&self, place: &Place, path: &str) -> PathBuf {
+    fn beside(&self, place: &Place, path: &Path) -> PathBuf {
         let file = Some(Path::new(&*place.file)).filter(|file| self.used.contains_key(*file));
         let path = file.and_then(Path::parent).unwrap_or(Path::new("")).join(path);
         std::path::absolute(&path).unwrap_or(path)

@@ -33,6 +33,7 @@ mod dump;
 mod error;
 mod node;
 mod patch;
+mod path;
 mod plan;
 mod row;
 mod schema;
@@ -51,6 +52,7 @@ pub use error::{LoadError, Problem, Step};
 use futures_channel::{mpsc, oneshot};
 pub use node::Place;
 use parking_lot::Mutex;
+pub use path::LocalPath;
 pub use row::Row;
 pub use source::Source;
 use updater::{Job, Request, State, Updater};
@@ -148,7 +150,7 @@ impl Loader {
         &self,
         source: Source,
     ) -> impl Future<Output = Result<(), LoadError>> + Send + use<> {
-        self.ask(Request::Update(Box::new(|_| source), Default::default()))
+        self.ask(Request::Update(Box::new(|_| source)))
     }
 
     /// Like [`load`](Self::load), with what `change` makes of the source that was last accepted. Its files are read
@@ -160,7 +162,7 @@ impl Loader {
     where
         F: FnOnce(Source) -> Source + Send + 'static,
     {
-        self.ask(Request::Update(Box::new(change), Default::default()))
+        self.ask(Request::Update(Box::new(change)))
     }
 
     /// Waits for the updates that have been asked for, and until no row is starting or stopping.

@@ -113,16 +113,46 @@ impl Draft {
         Ok(())
     }
 
-    fn change(&mut self, id: &Node, patch: Node, insert: Option<Vec<Node>>) -> Result<(), Problem> {
+    pub(super) fn insert(&mut self, group: Option<Node>, mut row: Node) -> Result<(), Problem> {
+        match group {
+            Some(id) => self.change(&id, id.clone(), Some(vec![row])),
+            None => {
+                self.ranks.identify(std::slice::from_mut(&mut row), None);
+                self.rows.push(row);
+                Ok(())
+            }
+        }
+    }
+
+    pub(super) fn take(&mut self, id: &Node) -> Result<Node, Problem> {
+        fn take(rows: &mut Vec<Node>, id: Option<&str>) -> Option<Node> {
+            match rows.iter().position(|row| id_of(row) == id) {
+                Some(at) => Some(rows.remove(at)),
+                None => rows.iter_mut().find_map(|row| take(children(row)?, id)),
+            }
+        }
+        take(&mut self.rows, id.as_str()).ok_or_else(|| self.unknown(id))
+    }
+
+    fn unknown(&self, id: &Node) -> Problem {
+        let mut known = Vec::new();
+        ids(&self.rows, &mut known);
+        id.unknown("row", id.as_str().unwrap_or_default(), known)
+    }
+
+    pub(super) fn change(
+        &mut self,
+        id: &Node,
+        patch: Node,
+        insert: Option<Vec<Node>>,
+    ) -> Result<(), Problem> {
         let wanted = id.as_str().ok_or_else(|| id.problem("an `id` must be a text; quote it"))?;
         self.searches += 1;
         if self.searches > MAX_SEARCHES {
             return Err(id.problem("a list of rows may get 5,000 patches that have an `id`"));
         }
         let Some((row, depth)) = find(&mut self.rows, wanted) else {
-            let mut known = Vec::new();
-            ids(&self.rows, &mut known);
-            return Err(id.unknown("row", wanted, known));
+            return Err(self.unknown(id));
         };
         if depth > MAX_DEPTH || wanted.len() > MAX_ID_BYTES {
             return Err(id.problem(format!(

@@ -5,6 +5,8 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use serde_json::Value;
+
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// A list of rows, and the layers of patches that apply to it in order. Each is YAML or JSON.
@@ -18,7 +20,22 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 #[must_use]
 pub struct Source {
     pub(super) rows: Option<Layer>,
-    pub(super) patches: Vec<Layer>,
+    pub(super) patches: Vec<Patch>,
+}
+
+#[derive(Debug, Clone)]
+pub(super) enum Patch {
+    Written(Layer),
+    FromCode { id: String, change: Change },
+}
+
+/// What code has done to one row.
+#[derive(Debug, Clone)]
+pub(super) enum Change {
+    Create { group: Option<String>, row: Value },
+    Update(Value),
+    Move(Option<String>),
+    Remove,
 }
 
 #[derive(Debug, Clone)]
@@ -72,8 +89,66 @@ impl Source {
         self.and(file(path.as_ref(), true))
     }
 
+    /// Adds the row `id` at the end of `group`, or of the top list. `row` has its other fields.
+    ///
+    /// ```
+    /// # use cordis::loader::{LoadError, Loader};
+    /// # use serde_json::json;
+    /// # async fn example(loader: Loader) -> Result<(), LoadError> {
+    /// loader.edit(|it| it.create_row("web", None, json!({ "name": "server" }))).await?;
+    /// loader.edit(|it| it.update_row("web", json!({ "config": { "port": 8080 } }))).await?;
+    /// loader.edit(|it| it.move_row("web", Some("public"))).await?;
+    /// loader.edit(|it| it.remove_row("web")).await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn create_row(self, id: &str, group: Option<&str>, row: Value) -> Self {
+        self.change(id, Change::Create { group: group.map(String::from), row })
+    }
+
+    /// Replaces these fields of the row `id`, as a patch does.
+    pub fn update_row(mut self, id: &str, mut fields: Value) -> Self {
+        // Merged, so that a row can be changed any number of times.
+        let superseded = |it: &mut Patch| matches!(it, Patch::FromCode { id: own, change: Change::Update(Value::Object(_)) } if own == id);
+        if let Some(fields) = fields.as_object_mut()
+            && let Some(Patch::FromCode { change: Change::Update(Value::Object(old)), .. }) =
+                self.patches.pop_if(superseded)
+        {
+            old.into_iter().for_each(|(name, value)| _ = fields.entry(name).or_insert(value));
+        }
+        self.change(id, Change::Update(fields))
+    }
+
+    /// Moves the row `id` to the end of `group`, or of the top list.
+    pub fn move_row(self, id: &str, group: Option<&str>) -> Self {
+        self.change(id, Change::Move(group.map(String::from)))
+    }
+
+    /// Removes the row `id`, with the rows in it.
+    pub fn remove_row(mut self, id: &str) -> Self {
+        // A plugin's row that code has made is forgotten, so that rows can come and go for ever.
+        let is_made = |it: &Patch| {
+            matches!(it, Patch::FromCode { id: own, change: Change::Create { row, .. } }
+            if own == id && row["group"] != true && row["name"].as_str().is_some_and(|name| !name.starts_with("cordis:")))
+        };
+        let made = self.patches.iter().rposition(is_made);
+        let Some(at) = made
+            .filter(|at| self.patches[*at..].iter().all(|it| matches!(it, Patch::FromCode { .. })))
+        else {
+            return self.change(id, Change::Remove);
+        };
+        self.patches
+            .extract_if(at.., |it| matches!(it, Patch::FromCode { id: own, .. } if own == id))
+            .for_each(drop);
+        self
+    }
+
+    fn change(mut self, id: &str, change: Change) -> Self {
+        self.patches.push(Patch::FromCode { id: id.into(), change });
+        self
+    }
+
     fn and(mut self, layer: Layer) -> Self {
-        self.patches.push(layer);
+        self.patches.push(Patch::Written(layer));
         self
     }
 }

@@ -138,21 +138,9 @@ impl Tree {
                 .map(|it| it.1.id)
         });
         let untouched = HashSet::<FiberId>::from_iter(untouched);
-        let mut next = Vec::from_iter(
-            self.mounted.iter().map(|(_, fiber)| fiber.id).filter(|id| !untouched.contains(id)),
-        );
-        let (graph, mut seen, mut all) = (ctx.kernel().graph.lock(), HashSet::new(), Vec::new());
-        while let Some(id) = next.pop() {
-            let Some(node) = graph.get(id).filter(|_| seen.insert(id)) else { continue };
-            all.push(Fiber::new(ctx.kernel().clone(), id));
-            next.extend(graph.children(node).iter().map(|child| child.id));
-            for provision in &node.provisions {
-                next.extend(
-                    provision.slot.dependents.lock().iter().map(|(_, dependent)| *dependent),
-                );
-            }
-        }
-        all
+        let touched =
+            self.mounted.iter().map(|(_, fiber)| fiber.id).filter(|id| !untouched.contains(id));
+        unloading_with(ctx, touched.collect())
     }
 
     pub(super) fn pending(&self, ctx: &Context) -> Vec<(Arc<Row>, Diagnosis)> {
@@ -227,6 +215,20 @@ impl Tree {
     pub(super) fn failure(&self, member: &Member) -> Option<Problem> {
         Some(failure(&self.mounted[member.row].0.row, member.error.as_ref()?.to_string()))
     }
+}
+
+/// These fibers, their descendants, and all that depend on any of them.
+pub(super) fn unloading_with(ctx: &Context, mut next: Vec<FiberId>) -> Vec<Fiber> {
+    let (graph, mut seen, mut all) = (ctx.kernel().graph.lock(), HashSet::new(), Vec::new());
+    while let Some(id) = next.pop() {
+        let Some(node) = graph.get(id).filter(|_| seen.insert(id)) else { continue };
+        all.push(Fiber::new(ctx.kernel().clone(), id));
+        next.extend(graph.children(node).iter().map(|child| child.id));
+        for provision in &node.provisions {
+            next.extend(provision.slot.dependents.lock().iter().map(|(_, dependent)| *dependent));
+        }
+    }
+    all
 }
 
 fn mount(parent: Context, Wanted { row, mount, .. }: &Wanted) -> Option<Fiber> {

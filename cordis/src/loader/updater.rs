@@ -15,8 +15,9 @@ use super::{Catalogue, Loaded, Row, Source, Updated, Updating};
 use crate::Context;
 
 pub(super) enum Request {
-    /// With the files that have been read for it.
-    Update(Box<dyn FnOnce(Source) -> Source + Send>, Files),
+    Update(Box<dyn FnOnce(Source) -> Source + Send>),
+    /// With the files as the watch has read them.
+    Refresh(Files),
     Settle,
 }
 
@@ -32,6 +33,12 @@ pub(super) struct State {
     pub(super) refuse_pending: bool,
 }
 
+struct Prepared {
+    source: Source,
+    files: Files,
+    planned: Result<(Vec<Arc<Row>>, Vec<Wanted>), LoadError>,
+}
+
 pub(super) struct Updater {
     pub(super) ctx: Context,
     pub(super) catalogue: Arc<Catalogue>,
@@ -45,7 +52,8 @@ impl Updater {
     pub(super) async fn serve(mut self, mut jobs: mpsc::UnboundedReceiver<Job>) {
         while let Some((request, answer)) = jobs.next().await {
             let outcome = match request {
-                Request::Update(edit, files) => self.update(edit, files).await,
+                Request::Update(edit) => self.update(edit, None).await,
+                Request::Refresh(files) => self.update(|same| same, Some(files)).await,
                 Request::Settle => self.settle().await,
             };
             if let Err(Err(error)) = answer.send(outcome) {
@@ -61,14 +69,14 @@ impl Updater {
         if problems.is_empty() { Ok(()) } else { Err(problems.into()) }
     }
 
-    async fn update(
-        &mut self,
+    /// Reads and checks, off the executor.
+    async fn prepare(
+        &self,
         edit: impl FnOnce(Source) -> Source + Send + 'static,
         known: Files,
-    ) -> Result<(), LoadError> {
+    ) -> Result<Prepared, Problem> {
         let (catalogue, old, source) =
             (self.catalogue.clone(), self.state.lock().tree.clone(), self.source.clone());
-        let is_watched = !known.is_empty();
         let number = self.ctx.fiber().id.serial;
         let prepare = move || {
             let (source, mut composer) = (edit(source), Composer::new(&catalogue, known));
@@ -85,12 +93,20 @@ impl Updater {
                     .used
                     .extend(composer.to_create.into_iter().map(|(path, _)| (path, Ok(None))));
             }
-            (source, composer.used, planned)
+            Prepared { source, files: composer.used, planned }
         };
         let prepared = self.ctx.runtime().blocking(prepare).await;
-        let (source, mut files, planned) =
-            prepared.map_err(|error| Problem::in_file("the loader", error.to_string()))?;
+        prepared.map_err(|error| Problem::in_file("the loader", error.to_string()))
+    }
 
+    async fn update(
+        &mut self,
+        edit: impl FnOnce(Source) -> Source + Send + 'static,
+        watched: Option<Files>,
+    ) -> Result<(), LoadError> {
+        let is_watched = watched.is_some();
+        let Prepared { source, mut files, planned } =
+            self.prepare(edit, watched.unwrap_or_default()).await?;
         let mut tree = Tree::clone(&self.state.lock().tree);
         let announced = planned.is_ok();
         let outcome = match planned {

@@ -74,7 +74,12 @@ impl Display {
         let arguments = serde_json::from_str::<Value>(&ask.call.arguments).unwrap_or_default();
         for (name, value) in arguments.as_object().into_iter().flatten() {
             let value = value.as_str().map_or_else(|| value.to_string(), String::from);
-            self.line(Style::Plain, &format!("  {name}: {value}").replace('\n', "\n  │ "));
+            let style = match name.as_str() {
+                "old_string" | "old_str" => Style::Red,
+                "new_string" | "new_str" => Style::Green,
+                _ => Style::Plain,
+            };
+            self.line(style, &format!("  {name}: {value}").replace('\n', "\n  │ "));
         }
     }
 

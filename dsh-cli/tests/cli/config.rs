@@ -55,7 +55,7 @@ async fn bad_config_is_explained() {
 #[tokio::test]
 async fn a_preset_of_rows_has_a_world_and_tools_of_its_own() {
     let user = User::new().await;
-    user.write("other/there.txt", "");
+    user.write("user/other/there.txt", "");
     user.write(
         "home/patch.yml",
         "
@@ -64,7 +64,7 @@ async fn a_preset_of_rows_has_a_world_and_tools_of_its_own() {
     isolate: { fs: true, subprocess: true, shell: true }
     config:
     - { name: preset, inject: [fs], config: { name: finder, system: !!js '`You are in ${ctx.fs.workspace}.`' } }
-    - { name: local_world, config: { workspace: !!js env.DSH_HOME + '/../other' } }
+    - { name: local_world, config: { workspace: ~/other } }
     - name: search_tools",
     );
     let glob = r#"call glob {"pattern":"*"}"#;
@@ -91,6 +91,12 @@ async fn it_shows_its_plugins_its_schema_and_its_health() {
     assert_has(&user.dsh(&["plugins", "events"]).await.ok(), "retry");
     assert_has(&user.dsh(&["plugins", "why", "world"]).await.ok(), "It provides `fs`");
     assert_has(&user.dsh(&["plugins", "why", "store"]).await.ok(), "is disabled");
+    user.dsh(&["plugins", "why", "wrold"]).await.fails(2, "the nearest is `world`");
+    user.write("project/waits.yml", "- insert: [{ id: waits, name: lsp_tool, inject: [lsp] }]");
+    let why = user.dsh(&["plugins", "why", "waits", "--patch", "waits.yml"]).await;
+    assert_has(&why.out, "name: lsp_tool");
+    why.fails(2, "it needs `lsp`");
+    user.dsh(&["doctor", "--patch", "waits.yml"]).await.fails(2, "it needs `lsp`");
     assert_has(&user.dsh(&["config", "schema"]).await.ok(), "The folder that agents work in.");
     assert_has(&user.dsh(&["completions", "zsh"]).await.ok(), "#compdef dsh");
     assert_has(&user.dsh(&["doctor"]).await.out, "FIX   keys");

@@ -120,7 +120,7 @@ async fn a_hundred_agents_work_through_swaps_and_a_rollback() -> Result<()> {
         Arc::new(Mutex::new(Vec::new())),
         Arc::new(AtomicUsize::new(0)),
     );
-    loader.watch();
+    loader.watch(harness.context());
     let heard = refusals.clone();
     harness
         .context()

@@ -39,6 +39,11 @@ async fn a_session_is_shown_searched_forked_replayed_moved_and_deleted() {
     sessions(&["messages", "one"]).await.fails(1, "one");
     let imported = sessions(&["import", "one.jsonl"]).await.ok();
     assert_eq!(json(&["messages", imported.trim()]).await, messages);
+    let twin = ["import", "one.jsonl", "--id", "twin", "--preset", "minimal"];
+    assert_eq!(sessions(&twin).await.ok(), "twin\n");
+    user.run(&["-s", "twin", "Hi"]).await.ok();
+    assert_has(&sessions(&["show", "twin", "--step", "4"]).await.ok(), "str_replace_editor");
+    sessions(&["delete", "twin"]).await.ok();
     sessions(&["import", "other.yml"]).await.fails(1, "can't be imported");
     assert_eq!(sessions(&["verify"]).await.ok().matches("\tok\t").count(), 2);
 

@@ -95,6 +95,7 @@ impl User {
             .args(args)
             .current_dir(self.at("project"))
             .env_clear()
+            .env("HOME", self.at("user"))
             .env("DSH_HOME", self.at("home"));
         command.env("PATH", std::env::var("PATH").unwrap()).kill_on_drop(true);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());

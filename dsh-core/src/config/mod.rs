@@ -28,7 +28,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use cordis::loader::{Catalogue, LoadError, Loader, Source};
+pub use cordis::loader::{Catalogue, LoadError, Loader, LocalPath, Source};
 use cordis::loader::{Updated, Updating};
 use cordis::{Context, Effect};
 use dsh_session::Sessions;

@@ -1,9 +1,8 @@
 //! This crate's plugins, as config names them.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
-use cordis::loader::{Catalogue, Scoped};
+use cordis::loader::{Catalogue, LocalPath, Scoped};
 use cordis::{BoxPlugin, Context, Inject, IntoPlugin, Result};
 use dsh_session::ModelName;
 use schemars::JsonSchema;
@@ -89,7 +88,7 @@ struct NamedPreset {
 #[derive(Deserialize, JsonSchema)]
 struct Store {
     /// From the current folder.
-    folder: PathBuf,
+    folder: LocalPath,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -184,7 +183,7 @@ pub fn catalogue() -> Catalogue {
     }
     catalogue
         .bundle("core", format!("- insert:\n{}", rows.concat()))
-        .factory("jsonl_store", |it: Store| plugins::jsonl_store(it.folder))
+        .factory("jsonl_store", |it: Store| plugins::jsonl_store(it.folder.0))
         .factory("retry", |it: Retry| it.up_to.map_or_else(Retries::default, Retries::up_to))
         .factory("idle_timeout", |it: Idle| it.seconds.map(seconds).map_or_else(IdleTimeout::default, IdleTimeout))
         .factory("fallback", |it: Alternatives| Fallback::to(it.to))

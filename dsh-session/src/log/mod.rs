@@ -144,8 +144,10 @@ impl Log {
         Some(then)
     }
 
-    pub(crate) fn with_header(self, header: Arc<SessionHeader>) -> Self {
-        Self { header, torn: None, ..self }
+    /// The same events under another header, such as to import them with a new id or a preset.
+    #[must_use]
+    pub fn with_header(self, header: impl Into<Arc<SessionHeader>>) -> Self {
+        Self { header: header.into(), torn: None, ..self }
     }
 
     /// Whether it has open calls that the session which it was forked from has too.

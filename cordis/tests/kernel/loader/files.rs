@@ -61,7 +61,7 @@ async fn a_watch_follows_files_as_editors_save_them() -> Result<()> {
         app.log.take()
     };
     fs::write(at("app.yml"), db(1))?;
-    let watch = app.loader.watch();
+    let watch = app.loader.watch(&app.root);
     app.loader.load(Source::file(at("app.yml")).optional_patch_file(at("later/patch.yml"))).await?;
     assert_eq!(after(1100).await, ["+db 1"]);
 
@@ -85,5 +85,63 @@ async fn a_watch_follows_files_as_editors_save_them() -> Result<()> {
     watch.dispose().await?;
     fs::write(at("app.yml"), db(3))?;
     assert_eq!(after(1000).await, NOTHING);
+    Ok(())
+}
+
+/// A loader on `app.yml` whose plugin `slow` takes a minute to start, and then fails if its number is 13.
+fn slow_app(folder: &std::path::Path, rows: &str) -> Result<(App, Source)> {
+    let mut app = App::new();
+    let (log, handle) = (app.log.clone(), Arc::new(std::sync::OnceLock::<Loader>::new()));
+    let slow = |ctx: Context, config: Config<Numbered>| async move {
+        ctx.runtime().sleep(Duration::from_secs(60)).await;
+        log.push(format!("slow {}", config.number));
+        if config.number == 13 { Err("unlucky".into()) } else { Ok(()) }
+    };
+    let loader = handle.clone();
+    let watcher = |ctx: Context| async move {
+        loader.get().unwrap().watch(&ctx);
+        Ok(())
+    };
+    let plugins =
+        catalogue(&app.log).plugin_with::<Numbered, _>("slow", slow).plugin("watcher", watcher);
+    app.loader = handle.get_or_init(|| Loader::new(&app.root, plugins).unwrap()).clone();
+    fs::write(folder.join("app.yml"), rows)?;
+    Ok((app, Source::file(folder.join("app.yml"))))
+}
+
+#[tokio::test(start_paused = true)]
+async fn undoing_a_watch_waits_for_its_load() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (app, source) = slow_app(folder.path(), "[]")?;
+    app.loader.load(source).await?;
+    let watch = app.loader.watch(&app.root);
+    fs::write(folder.path().join("app.yml"), "- name: slow")?;
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    watch.dispose().await?;
+    assert_eq!(app.log.take(), ["slow 0"]);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_load_or_its_rollback_can_unload_the_watch_that_began_it() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (app, source) = slow_app(folder.path(), "- name: watcher")?;
+    let save = |rows| fs::write(folder.path().join("app.yml"), rows);
+    let in_time = |load| tokio::time::timeout(Duration::from_secs(600), load);
+    app.loader.load(source).await?;
+    save("- name: slow")?;
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    in_time(app.loader.settled()).await??;
+    assert_eq!(app.log.take(), ["slow 0"]);
+
+    // Each of these loads mounts a watch, which begins the next load, and is then rolled back.
+    save("[{ name: watcher }, { name: slow, config: { number: 13 } }]")?;
+    let failing = app.loader.edit(|same| same);
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    save("- { name: slow, config: { number: 1 } }")?;
+    assert!(tokio::time::timeout(Duration::from_secs(600), failing).await?.is_err());
+    in_time(app.loader.settled()).await??;
+    in_time(app.loader.settled()).await??;
+    assert_eq!(app.log.take(), ["slow 13", "slow 0", "slow 13", "slow 0", "slow 1"]);
     Ok(())
 }

@@ -156,3 +156,45 @@ async fn a_row_that_ends_itself_stays_ended_until_it_changes() {
     app.load("- { id: q, name: quitter, config: {} }").await;
     assert_ne!(app.loader.fiber("q"), first);
 }
+
+#[tokio::test]
+async fn code_creates_updates_moves_and_removes_rows() -> Result<()> {
+    let app = App::new();
+    app.load("[{ id: db, name: db }, { id: apart, group: true, isolate: { db: true } }]").await;
+    let edit =
+        async |change: fn(Source) -> Source| app.loader.edit(change).await.map(|()| app.log.take());
+    assert_eq!(edit(|it| it.create_row("a", None, json!({ "name": "user" }))).await?, ["+a 0"]);
+    assert_eq!(
+        edit(|it| it.update_row("a", json!({ "config": { "number": 2 } }))).await?,
+        ["-a 0", "+a 2"]
+    );
+    assert_eq!(edit(|it| it.update_row("a", json!({ "disabled": false }))).await?, NOTHING);
+    assert_eq!(edit(|it| it.move_row("a", Some("apart"))).await?, ["-a 2"]);
+    assert_eq!(edit(|it| it.move_row("db", Some("apart"))).await?, ["-db 0", "+db 0", "+a 2"]);
+
+    let refusals: [(fn(Source) -> Source, _); 6] = [
+        (|it| it.remove_row("bd"), "code: there is no row `bd`; the nearest is `db`"),
+        (|it| it.move_row("apart", Some("apart")), "there is no row `apart`"),
+        (|it| it.move_row("a", Some("db")), "`db` is not a group"),
+        (|it| it.create_row("a", None, json!({ "name": "db" })), "the id `a` is taken"),
+        (|it| it.update_row("a", json!(3)), "must be a map"),
+        (|it| it.update_row("a", json!({ "config": { "number": 13 } })), "unlucky"),
+    ];
+    for (change, saying) in refusals {
+        let error = edit(change).await.unwrap_err().to_string();
+        assert!(error.contains(saying), "{error}");
+    }
+    assert_eq!(app.log.take(), ["-a 2", "+a 2"]);
+    assert_eq!(edit(|it| it.remove_row("a")).await?, ["-a 2"]);
+    assert_eq!(edit(|it| it.remove_row("apart")).await?, ["-db 0"]);
+    assert!(app.loader.rows().is_empty());
+
+    let passing = |it: Source, _| {
+        it.create_row("b", None, json!({ "name": "db" })).update_row("b", json!({})).remove_row("b")
+    };
+    assert_eq!(
+        format!("{:?}", (0..100).fold(Source::empty(), passing)),
+        format!("{:?}", Source::empty())
+    );
+    Ok(())
+}
