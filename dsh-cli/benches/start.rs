@@ -1,6 +1,11 @@
 //! The time of `dsh run` from start to exit: one `read` call and an answer, from a server that replies at once.
 
-#![allow(dead_code, missing_docs, clippy::unwrap_used, reason = "it shares the tests' user and server")]
+#![allow(
+    dead_code,
+    missing_docs,
+    clippy::unwrap_used,
+    reason = "it shares the tests' user and server"
+)]
 
 #[path = "../tests/cli/support.rs"]
 mod support;

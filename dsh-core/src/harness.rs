@@ -63,7 +63,7 @@ fn registries() -> [BoxPlugin; 6] {
     ]
 }
 
-pub(crate) fn replaceable() -> [BoxPlugin; 10] {
+pub(crate) fn replaceable() -> [BoxPlugin; 11] {
     [
         plugins::memory_store.named("store"),
         plugins::default_loop.named("default_loop"),
@@ -74,6 +74,7 @@ pub(crate) fn replaceable() -> [BoxPlugin; 10] {
         plugins::settings.named("settings").provides::<crate::settings::PluginSettings>(),
         plugins::sandbox.named("sandbox").provides::<crate::sandbox::Sandbox>(),
         plugins::jobs.named("jobs").provides::<crate::jobs::Jobs>(),
+        plugins::subagents.named("subagents").provides::<crate::subagent::Subagents>(),
         plugins::ledger.named("ledger").provides::<dyn Ledger>(),
     ]
 }
@@ -176,12 +177,26 @@ impl Harness {
         self.0.sessions.import(&self.0.ctx, log, owner).await
     }
 
-    /// Removes a session for good. Dispose its agent first.
+    /// Removes a session for good, with those of its subagents. Dispose its agent first.
     ///
     /// # Errors
     /// If there is no such session, or it is open.
     pub async fn delete_session(&self, id: impl AsRef<str>) -> Result<(), SetupError> {
-        Ok(self.0.sessions.delete(&self.0.ctx, &id.as_ref().parse()?).await?)
+        let (Running { sessions, ctx, .. }, mut family) = (&*self.0, vec![id.as_ref().parse()?]);
+        for at in 0.. {
+            let Some(id) = family.get(at) else { break };
+            // A damaged log can still be deleted.
+            family
+                .extend(sessions.read(ctx, id).await.iter().flat_map(crate::subagent::sessions_of));
+        }
+        sessions.delete(ctx, &family[0]).await?;
+        for id in &family[1..] {
+            match sessions.delete(ctx, id).await {
+                Ok(()) | Err(StoreError::NotFound(_)) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
     }
 
     /// Disposes the agents of `owner`, and removes all their sessions, with forks, children, spilled
@@ -225,7 +240,7 @@ type Extension = Arc<dyn Fn(&Context) -> Context + Send + Sync>;
 /// It begins with the [base plugins](plugins) under these names: `sessions`, `models`, `tools`,
 /// `system_prompt`, `loops`, `agents`, `store` (in memory), `default_loop`, [`retry`](Retries),
 /// [`idle_timeout`](IdleTimeout), `image_fallback`, [`storage`](crate::storage), [`settings`](crate::settings),
-/// [`sandbox`](crate::sandbox), [`jobs`](crate::jobs) and `ledger`.
+/// [`sandbox`](crate::sandbox), [`jobs`](crate::jobs), [`subagents`](crate::subagent) and `ledger`.
 #[must_use = "nothing runs until `start` is awaited"]
 pub struct HarnessBuilder {
     plugins: Vec<BoxPlugin>,

@@ -30,6 +30,7 @@
 //! | cap what agents spend | [`budget`] |
 //! | connect a model, or change how it is retried | [`model`] |
 //! | use files and commands from a tool | [`sandbox`], [`world`], [`jobs`] |
+//! | start agents inside another, or search an index | [`subagent`], [`memory`] |
 //! | keep a plugin's own state | [`storage`], [`settings`] |
 //! | read or extend the log | [`session`] |
 //! | write any other plugin | [`cordis`] |
@@ -45,11 +46,13 @@ mod error;
 mod harness;
 pub mod jobs;
 pub mod lsp;
+pub mod memory;
 pub mod model;
 mod output;
 pub mod sandbox;
 pub mod settings;
 pub mod storage;
+pub mod subagent;
 pub mod system_prompt;
 #[cfg(feature = "scripted-model")]
 pub mod testing;
@@ -117,6 +120,7 @@ pub mod plugins {
     pub use crate::sandbox::sandbox;
     pub use crate::settings::settings;
     pub use crate::storage::storage;
+    pub use crate::subagent::subagents;
     pub use crate::system_prompt::system_prompt;
     pub use crate::tool::tools;
     pub use crate::trace::trace_content;

@@ -23,6 +23,9 @@ pub struct SessionHeader {
     /// The session whose agent started this one's. Both have the same owner.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parent: Option<SessionId>,
+    /// Set if its agent lives inside that one, and can be opened only there: its name as a subagent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub subagent: Option<String>,
     /// Set if what it spends counts against that agent's budgets: its name there, which no other session
     /// with its id has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -72,6 +75,7 @@ impl SessionHeader {
             owner: None,
             forked_from: None,
             parent: None,
+            subagent: None,
             charged_as: None,
             depth: 0,
             cwd: None,

@@ -53,4 +53,4 @@ pub use money::Usd;
 pub use record::Record;
 pub use request::{Request, RequestHeader, RequestId, Settings, ToolChoice, ToolSchema, Usage};
 pub use session::{Appended, Hold, Projection, Session, Transaction};
-pub use sessions::{Sessions, jsonl_store, memory_store, sessions};
+pub use sessions::{Removed, Sessions, jsonl_store, memory_store, sessions};

@@ -27,6 +27,18 @@ const STORE_LABEL: &str = "the session store";
 const POLL: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(10)..=Duration::from_millis(250);
 
+/// `session/removed`: sessions are gone from the store, and so what a plugin has derived from them must go too. The
+/// removal waits for the listeners, and fails if one does.
+#[derive(Debug, Clone, cordis::Event)]
+#[event(name = "session/removed", parallel(()))]
+#[non_exhaustive]
+pub enum Removed {
+    /// This one.
+    Session(SessionId),
+    /// All of this owner.
+    Owner(Owner),
+}
+
 /// Creates, opens and lists sessions, in whichever store is registered for the caller's scope.
 #[cordis::service(name = "sessions")]
 #[derive(Debug, Clone)]
@@ -341,7 +353,12 @@ impl Sessions {
     /// # Errors
     /// [`StoreError::NotFound`], or [`StoreError::Locked`] while it has a writer.
     pub async fn delete(&self, ctx: &Context, id: &SessionId) -> Result<(), StoreError> {
-        self.with_store(ctx, |store| store.delete(id.clone())).await
+        let deleted = self.with_store(ctx, |store| store.delete(id.clone())).await;
+        // So that deleting again makes up for a listener's failure.
+        if matches!(deleted, Ok(()) | Err(StoreError::NotFound(_))) {
+            ctx.parallel(Removed::Session(id.clone())).await.map_err(StoreError::other)?;
+        }
+        deleted
     }
 
     /// Removes every session of `owner`, and so their forks, children and attachments, and what the store's
@@ -351,7 +368,9 @@ impl Sessions {
     /// [`StoreError::Locked`] if one has a writer. The others are removed; close it, and erase again.
     pub async fn erase(&self, ctx: &Context, owner: &Owner) -> Result<u64, StoreError> {
         check_owner(owner)?;
-        self.with_store(ctx, |store| store.erase(owner.clone())).await
+        let erased = self.with_store(ctx, |store| store.erase(owner.clone())).await;
+        ctx.parallel(Removed::Owner(owner.clone())).await.map_err(StoreError::other)?;
+        erased
     }
 
     /// The [files](SessionStore::files) of the store that is registered for `ctx`.

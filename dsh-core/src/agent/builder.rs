@@ -13,9 +13,10 @@ use super::live::{Live, check_ready};
 use super::preset::Mounted;
 use super::registry::Reservation;
 use super::setup::{NewScope, Setup, setup_methods};
-use super::{Agent, AgentCreated, Agents, Limits};
+use super::{Agent, AgentCreated, Agents, Limits, LocalAgent, Preset};
 use crate::SetupError;
 use crate::budget::account::is_bound;
+use crate::turn::Loop;
 
 /// The setup of one agent. It ends in [`create`](Self::create) or [`open`](Self::open).
 ///
@@ -36,6 +37,8 @@ pub struct AgentBuilder {
     /// The source, and its last event to share.
     fork: Option<(String, Option<u64>)>,
     parent: Option<Agent>,
+    /// Its name, if it is to live inside `parent`.
+    subagent: Option<String>,
     keep_alive: Option<Arc<dyn Any + Send + Sync>>,
 }
 
@@ -54,8 +57,33 @@ impl AgentBuilder {
             chat: Chat::default(),
             fork: None,
             parent: None,
+            subagent: None,
             keep_alive: None,
         }
+    }
+
+    pub(crate) fn inside(parent: &LocalAgent, name: &str) -> cordis::Result<Self> {
+        let agents = parent.context().get::<Agents>().ok_or("the harness has been shut down")?;
+        Ok(Self {
+            subagent: Some(name.into()),
+            ..Self::new(Agents::clone(&agents), None).child_of(parent)
+        })
+    }
+
+    /// With the setup of a preset that is not mounted, and no more tools or another loop than that names.
+    pub(crate) fn following(mut self, preset: &Preset) -> Self {
+        let params = self.parent.as_ref().map(|parent| parent.header().params.clone());
+        self.setup = preset.setup.clone();
+        self.setup
+            .plugins
+            .extend(preset.each_agent.iter().map(|plugin| plugin.clone().config(&params)));
+        let it = if self.setup.has_allow_list { self } else { self.allow_tools([""; 0]) };
+        if it.setup.has_loop { it } else { it.run_loop(Loop::react()) }
+    }
+
+    /// The agent that it is to live inside.
+    fn host(&self) -> Option<&Live> {
+        self.subagent.as_ref().and(self.parent.as_ref()).map(|parent| &*parent.0.live)
     }
 
     pub(crate) fn keep_alive(self, harness: Arc<dyn Any + Send + Sync>) -> Self {
@@ -121,7 +149,8 @@ impl AgentBuilder {
     }
 
     /// Records a new session as started by `parent`, and gives it the same owner. If `parent` has a
-    /// [budget](crate::budget), the child counts against it, and so runs only while `parent` is open.
+    /// [budget](crate::budget), the child counts against it, and so runs only while `parent` is open. Nothing
+    /// else of `parent` binds it, as it does a [subagent](crate::subagent).
     pub fn child_of(self, parent: &Agent) -> Self {
         Self { parent: Some(parent.clone()), owner: parent.header().owner.clone(), ..self }
     }
@@ -172,6 +201,9 @@ impl AgentBuilder {
         // The open agent has its guards.
         self.fewer_guards = true;
         self.check_header(open.header())?;
+        if self.subagent.is_some() {
+            return Ok(open);
+        }
         let model = self.setup.model.as_deref().map(str::parse).transpose()?;
         if self.setup.is_custom() || model.is_some_and(|model| open.0.live.settings.model != model)
         {
@@ -185,6 +217,11 @@ impl AgentBuilder {
     fn check_header(&self, stored: &SessionHeader) -> Result<(), SetupError> {
         let why = if stored.owner != self.owner {
             "it has another owner".to_owned()
+        } else if (stored.subagent.is_some() || self.subagent.is_some())
+            && (&stored.subagent, stored.parent.as_ref())
+                != (&self.subagent, self.parent.as_ref().map(Agent::id))
+        {
+            "a subagent works only inside its parent, so send that a prompt".to_owned()
         } else if stored.preset != self.preset {
             match &stored.preset {
                 Some(preset) => format!("it belongs to the preset `{preset}`; open it with that"),
@@ -201,8 +238,13 @@ impl AgentBuilder {
     fn check_guards(&self, stored: &SessionHeader) -> Result<(), SetupError> {
         let why = if stored.owner != self.owner {
             "it has another owner".to_owned()
-        } else if self.fewer_guards {
+        } else if self.fewer_guards
+            || self.host().is_some_and(|host| *host.session.id() == stored.id)
+        {
             return Ok(());
+        } else if stored.subagent.is_some() && self.subagent.is_none() {
+            "it is a subagent, which had its parent's guards; say `.allow_fewer_guards()`"
+                .to_owned()
         } else if let Some(preset) = stored.preset.as_ref().filter(|_| stored.preset != self.preset)
         {
             format!("it has the preset `{preset}`; use that, or say `.allow_fewer_guards()`")
@@ -249,6 +291,10 @@ impl AgentBuilder {
                     self.params.as_ref().map_or(source.params.clone(), |_| header.params);
             }
         }
+        if let Some(host) = self.host().map(|host| host.session.header()) {
+            header.subagent.clone_from(&self.subagent);
+            (header.cwd, header.params) = (host.cwd.clone(), host.params.clone());
+        }
         Ok(header)
     }
 
@@ -262,9 +308,11 @@ impl AgentBuilder {
         let model = model.or_else(|| Some(header.model.as_ref()?.as_str()));
         let model = model.or_else(|| preset?.preset.setup.model.as_deref());
         let no_model = || "the agent has no model; add `.model(\"provider/model\")`".to_owned();
-        let mut settings =
-            Settings::new(model.ok_or_else(no_model).map_err(SetupError::Invalid)?.parse()?);
-        let mut limits = Limits::default();
+        let mut settings = match (model, self.host()) {
+            (None, Some(host)) => host.settings.clone(),
+            _ => Settings::new(model.ok_or_else(no_model).map_err(SetupError::Invalid)?.parse()?),
+        };
+        let mut limits = self.host().map_or_else(Limits::default, |host| host.limits);
         for setup in setups {
             setup.settings.iter().for_each(|edit| edit(&mut settings));
             setup.limits.iter().for_each(|edit| edit(&mut limits));
@@ -286,7 +334,9 @@ impl AgentBuilder {
         };
         let (settings, limits) = self.resolve(preset.as_deref(), &header)?;
         let parent = preset.as_ref().map_or(self.agents.context(), |mounted| &mounted.scope);
+        let parent = &self.host().map_or(parent, |host| &host.scope).clone();
         let mut new = self.setup.open_scope(parent, format!("agent {id}"))?;
+        new.plugins.extend(self.host().into_iter().flat_map(|host| host.plugins.clone()));
         let session = match self.start(&mut new, preset.as_ref(), header, stored.is_some()).await {
             Ok(session) => session,
             Err(error) => {
@@ -296,13 +346,20 @@ impl AgentBuilder {
         };
         let (scope, plugins) = (new.scope.clone(), std::mem::take(&mut new.plugins));
         let SessionHeader { parent: paying, charged_as, .. } = session.header();
+        let host = self.subagent.and(self.parent.clone());
         let paying =
             self.parent.filter(|it| charged_as.is_some() && paying.as_ref() == Some(it.id()));
         let services = self.agents.services().clone();
-        let live = Live::new(session, scope, services, plugins, settings, limits, paying);
+        let live =
+            Live::new(session, scope, services, plugins, settings, limits, host.clone().or(paying));
         let publish = reservation.publisher();
         let agent = live.start(parent, reservation, self.keep_alive)?;
         new.kept = true;
+        if let Some(host) = host {
+            let subagents = &mut host.0.live.control.lock().subagents;
+            subagents.retain(|it| it.strong_count() > 0);
+            subagents.push(Arc::downgrade(&agent.0));
+        }
         publish(&agent);
         new.scope.emit(&AgentCreated { agent: agent.to_local() });
         Ok(agent)

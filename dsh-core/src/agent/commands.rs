@@ -3,17 +3,18 @@
 //! A command needs a [`Hold`] on the session. It takes the session's lock and then `control`, so the log
 //! and the driver always agree.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use dsh_session::event::{
-    Answered, EndReason, InboxAdded, InboxRemoved, Park, Queue, Removal, TurnEnd, TurnPark,
-    TurnResume,
+    Answered, CancelCause, EndReason, InboxAdded, InboxRemoved, Park, Queue, Removal, TurnEnd,
+    TurnPark, TurnResume,
 };
 use dsh_session::{
-    ErrorCode, Failure, Hold, LogError, LogEvent, MessageId, Queued, Source, Transaction,
+    ErrorCode, Failure, Hold, LogError, LogEvent, MessageId, Queued, Record, Source, Transaction,
 };
 
 use super::live::disposed;
+use super::prompt::Keys;
 use super::{Agent, Cancel, Prompt};
 use crate::tool::Asking;
 
@@ -62,7 +63,16 @@ impl Agent {
     ) -> Result<u64, Failure> {
         let (message, values) = (Arc::new(prompt.message), Arc::new(prompt.values?));
         let moves_on = wakes && queue == Queue::NextTurn && message.source == Source::User;
+        let session = &self.0.live.session;
+        let known = prompt
+            .key
+            .map(|id| session.project(|keys: &Keys| (keys.added_at.get(&id).copied(), keys.len)));
         self.change(hold, |log| {
+            // Those that came in since the look are searched under the lock.
+            let is_twin = |it: &&Arc<Record>| matches!(&it.event, LogEvent::InboxAdded(it) if it.message.id == message.id);
+            if let Some(seq) = known.and_then(|(seq, len)| seq.or(log.records_from(len).find(is_twin).map(|it| it.seq))) {
+                return Ok(seq);
+            }
             let added =
                 log.append(LogEvent::InboxAdded(InboxAdded { queue, wakes, message, values }));
             let seq = added?.seq;
@@ -111,10 +121,28 @@ impl Agent {
             Ok(hit)
         });
         running.inspect(|turn| turn.token.cancel());
-        if stopped? {
+        let stopped = stopped?;
+        if stopped || only.is_none() {
+            self.cancel_subagents();
+        }
+        if stopped {
             self.wake();
         }
         Ok(())
+    }
+
+    fn cancel_subagents(&self) {
+        let (live, by_parent) = (&self.0.live, Cancel::by(CancelCause::Parent));
+        let open = Vec::from_iter(live.control.lock().subagents.iter().filter_map(Weak::upgrade));
+        for child in open.into_iter().map(Agent) {
+            // Only one that is closing refuses.
+            match child.0.live.session.try_hold() {
+                Some(hold) => drop(child.cancel_input(&hold, by_parent, None)),
+                None => {
+                    drop(live.scope.spawn(async move { drop(child.cancel_with(by_parent).await) }))
+                }
+            }
+        }
     }
 
     pub(super) fn log_answer(&self, hold: &Hold, answered: Answered) -> Result<(), Failure> {

@@ -45,6 +45,16 @@ pub struct StatusChanged {
     pub status: Status,
 }
 
+/// `agent/proceed`: [`Agent::proceed`](super::Agent::proceed) was called. A plugin may now take up work of its own that
+/// an earlier process left.
+#[derive(Debug, cordis::Event)]
+#[event(name = "agent/proceed")]
+#[non_exhaustive]
+pub struct Proceeding {
+    /// The agent.
+    pub agent: LocalAgent,
+}
+
 /// `agent/error`: a turn failed, or could not be stored. The agent stays usable.
 #[derive(Debug, cordis::Event)]
 #[event(name = "agent/error")]

@@ -81,7 +81,7 @@ impl Agent {
     /// first. They can use [`follow_up`](Self::follow_up), or a [side request](LocalAgent::side).
     pub fn run(&self, prompt: impl Into<Prompt>) -> Run {
         let mut prompt = prompt.into();
-        prompt.message.id = self.0.live.new_message_id();
+        prompt.message.id = prompt.key.clone().unwrap_or_else(|| self.0.live.new_message_id());
         Run::new(self.clone(), prompt.message.id.clone(), Command::Prompt(prompt))
     }
 
@@ -196,7 +196,7 @@ impl Agent {
         queue: Queue,
         wakes: bool,
     ) -> Result<MessageId, Failure> {
-        let id = self.0.live.new_message_id();
+        let id = prompt.key.clone().unwrap_or_else(|| self.0.live.new_message_id());
         prompt.message.id = id.clone();
         let send = |hold: &_| self.add(hold, prompt, queue, wakes).map(|_| wakes && self.wake());
         self.durably(send).await.map(|_| id)
@@ -256,7 +256,7 @@ impl Agent {
     }
 
     /// Cancels the open turn, parked or not, and all waiting input, on a person's behalf. Later input is not
-    /// affected. It doesn't wait for the turn to end; [`idle`](Self::idle) does.
+    /// affected. Its open subagents are cancelled too. It doesn't wait for the turn to end; [`idle`](Self::idle) does.
     ///
     /// # Errors
     /// If the store fails.

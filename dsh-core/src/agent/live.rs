@@ -45,7 +45,7 @@ pub(super) struct Live {
     pub(super) settings: Settings,
     pub(super) limits: Limits,
     pub(super) purse: Purse,
-    /// Kept open while this agent counts against its budgets.
+    /// Kept open while this agent lives inside it, or counts against its budgets.
     pub(super) parent: Option<Agent>,
     pub(super) control: Mutex<Control>,
     /// Notified when the driver ends.
@@ -69,6 +69,7 @@ pub(super) struct Control {
     pub(super) callers: Vec<(MessageId, Weak<Span>)>,
     /// Likewise for each typed run.
     pub(super) judges: Vec<(MessageId, Weak<Judge>)>,
+    pub(super) subagents: Vec<Weak<Handle>>,
 }
 
 /// The input that may enter the next step of a turn with `values`. Input that came with other values
@@ -128,6 +129,7 @@ impl Live {
                 held_back: false,
                 callers: Vec::new(),
                 judges: Vec::new(),
+                subagents: Vec::new(),
             }),
             driver_ended: Event::new(),
             closing: CancelToken::new(),

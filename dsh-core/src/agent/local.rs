@@ -3,7 +3,9 @@ use std::sync::Arc;
 
 use cordis::{Context, KernelError};
 use dsh_session::event::PromptValues;
-use dsh_session::{ErrorCode, Failure, Message, MessageId, RequestHeader, Session, Settings};
+use dsh_session::{
+    CustomEvent, ErrorCode, Failure, LogEvent, Message, MessageId, RequestHeader, Session, Settings,
+};
 
 use super::driver::claim;
 use super::live::{Live, Services, check_ready, next_step_input};
@@ -47,6 +49,25 @@ impl LocalAgent {
     /// Its limits.
     pub fn limits(&self) -> Limits {
         self.live().limits
+    }
+
+    /// The agent that it lives inside, if it is a [subagent](crate::subagent).
+    pub fn parent(&self) -> Option<Self> {
+        self.header().subagent.as_ref().and(self.live().parent.as_ref()).map(Agent::to_local)
+    }
+
+    /// Its topmost [parent](Self::parent), or else itself.
+    pub fn root(&self) -> Self {
+        self.parent().map_or_else(|| self.clone(), |parent| parent.root())
+    }
+
+    /// Appends a plugin's event, whether or not its turn is parked, and returns once that is durable.
+    ///
+    /// # Errors
+    /// If it is disposed, another process has the session, or the store fails.
+    pub async fn record(&self, event: &impl CustomEvent) -> cordis::Result<()> {
+        let event = LogEvent::custom(event)?;
+        Ok(self.durably(|hold| self.change(hold, |log| log.append(event).map(drop))).await?)
     }
 
     /// A request beside the conversation, in or between turns, with the agent's model and the

@@ -19,7 +19,7 @@ mod setup;
 mod typed;
 
 pub use builder::AgentBuilder;
-pub use events::{AgentCreated, AgentDisposed, AgentFailed, Status, StatusChanged};
+pub use events::{AgentCreated, AgentDisposed, AgentFailed, Proceeding, Status, StatusChanged};
 pub use handle::{Agent, Cancel};
 pub(crate) use live::next_step_input;
 pub use local::{LocalAgent, Maintenance};

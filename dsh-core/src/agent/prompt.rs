@@ -1,5 +1,7 @@
+use std::collections::HashMap;
+
 use dsh_session::event::PromptValues;
-use dsh_session::{Block, ErrorCode, Failure, Message};
+use dsh_session::{Block, ErrorCode, Failure, LogEvent, Message, MessageId, Projection, Record};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -52,18 +54,58 @@ pub(crate) fn read_value<T: PromptValue>(values: &PromptValues) -> Result<Option
 pub struct Prompt {
     pub(super) message: Message,
     pub(super) values: Result<PromptValues, Failure>,
+    pub(super) key: Option<MessageId>,
+}
+
+/// What the ids that come from keys begin with.
+const KEYED: &str = "key:";
+
+/// Where the input with each key was logged, among the first `len` records.
+#[derive(Default)]
+pub(super) struct Keys {
+    pub(super) len: u64,
+    pub(super) added_at: HashMap<MessageId, u64>,
+}
+
+impl Projection for Keys {
+    fn apply(&mut self, record: &Record) {
+        self.len = record.seq + 1;
+        if let LogEvent::InboxAdded(added) = &record.event
+            && added.message.id.as_str().starts_with(KEYED)
+        {
+            self.added_at.insert(added.message.id.clone(), record.seq);
+        }
+    }
 }
 
 impl Prompt {
     #[cfg(feature = "testing")]
     pub(crate) fn logged(added: &dsh_session::event::InboxAdded) -> Self {
         let values = Ok(PromptValues::clone(&added.values));
-        Self { message: Message::clone(&added.message), values }
+        let key = Some(added.message.id.clone()).filter(|id| id.as_str().starts_with(KEYED));
+        Self { message: Message::clone(&added.message), values, key }
     }
 
     /// A prompt with no values.
     pub fn new(message: impl Into<Message>) -> Self {
-        Self { message: message.into(), values: Ok(PromptValues::new()) }
+        Self { message: message.into(), values: Ok(PromptValues::new()), key: None }
+    }
+
+    /// Makes sending it idempotent. If the session has had input with this key, nothing is added, and a
+    /// [run](crate::Agent::run) is that of the earlier input.
+    pub fn key(self, key: impl AsRef<str>) -> Self {
+        Self { key: Some(Self::id_for(key)), ..self }
+    }
+
+    /// The id of the input with this [key](Self::key).
+    pub fn id_for(key: impl AsRef<str>) -> MessageId {
+        [KEYED, key.as_ref()].concat().into()
+    }
+
+    /// Adds [another prompt's values](crate::Call::values), so that it runs for the same person.
+    pub fn with_values(mut self, values: PromptValues) -> Self {
+        self.values.iter_mut().for_each(|own| own.extend(values.clone()));
+        self
     }
 
     /// Adds text or an image.

@@ -4,7 +4,7 @@ use dsh_session::event::{Answered, CancelCause, Queue};
 use dsh_session::{ErrorCode, Failure, Follower, Hold, Log, LogEvent, MessageId};
 
 use super::outcome::Tracker;
-use super::{Agent, Cancel, Prompt};
+use super::{Agent, Cancel, Proceeding, Prompt};
 
 /// What a run does before it follows the log.
 pub(super) enum Command {
@@ -74,7 +74,9 @@ impl Agent {
             }
             Command::Proceed => {
                 let log = before();
-                self.unpark(hold).map(|()| log)?
+                self.unpark(hold)?;
+                self.0.live.scope.emit(&Proceeding { agent: self.to_local() });
+                log
             }
             Command::Answer(answered) => {
                 let log = before();

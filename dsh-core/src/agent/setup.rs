@@ -47,6 +47,8 @@ pub(super) struct Setup {
     pub(super) register: Vec<Register>,
     pub(super) plugins: Vec<BoxPlugin>,
     pub(super) tool_lists: usize,
+    pub(super) has_allow_list: bool,
+    pub(super) has_loop: bool,
 }
 
 impl fmt::Debug for Setup {
@@ -140,6 +142,7 @@ macro_rules! setup_methods {
         /// Of the tools that it inherits, keeps only these.
         pub fn allow_tools(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
             self.setup.tool_lists += 1;
+            self.setup.has_allow_list = true;
             let names: Vec<String> = names.into_iter().map(Into::into).collect();
             self.register(move |ctx, core| Ok(core.tools.allow(ctx, &names)))
         }
@@ -152,7 +155,8 @@ macro_rules! setup_methods {
         }
 
         /// Runs turns with this [loop](crate::turn) in place of the inherited one.
-        pub fn run_loop(self, body: impl $crate::turn::IntoLoop) -> Self {
+        pub fn run_loop(mut self, body: impl $crate::turn::IntoLoop) -> Self {
+            self.setup.has_loop = true;
             let body = body.into_loop();
             self.register(move |ctx, core| Ok(core.loops.register(ctx, body.clone())?))
         }

@@ -203,6 +203,7 @@ pub fn catalogue() -> Catalogue {
         .service::<dyn world::Shell>()
         .service::<dyn crate::credentials::Credentials>()
         .service::<dyn crate::lsp::Lsp>()
+        .service::<dyn crate::memory::Retriever>()
         .service::<dyn crate::web::WebFetch>()
         .service::<dyn crate::web::WebSearch>()
         .service::<dyn crate::budget::Ledger>()

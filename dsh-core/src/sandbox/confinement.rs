@@ -1,6 +1,6 @@
 //! What a command or a file tool may reach.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 /// What may be done with a file, from least to most.
@@ -29,6 +29,8 @@ pub struct Confinement {
     /// one of the [`GIT_NAMES`](Self::GIT_NAMES). For a command, the latter holds of what exists when it starts,
     /// down to [`GIT_DEPTH`](Self::GIT_DEPTH).
     pub project: Option<PathBuf>,
+    /// More names in `project` that can't be changed or made.
+    pub also_reserved: BTreeSet<String>,
     /// Whether it may use the network. Without, it has only a loopback of its own.
     pub network: bool,
 }
@@ -40,6 +42,11 @@ impl Confinement {
     pub const GIT_NAMES: [&str; 3] = [".git", ".githooks", ".husky"];
     /// How many levels of folders are searched for those.
     pub const GIT_DEPTH: usize = 4;
+
+    /// The names in [`project`](Self::project) that can't be changed or made.
+    pub fn reserved(&self) -> impl Iterator<Item = &str> {
+        Self::RESERVED.into_iter().chain(self.also_reserved.iter().map(String::as_str))
+    }
 
     /// Sets the access to `path`. Of two for one path, the lesser stays.
     pub fn set(&mut self, path: impl Into<PathBuf>, access: Access) {
@@ -60,7 +67,8 @@ impl Confinement {
         let guarded = inner.into_iter().flatten().enumerate().any(|(depth, part)| {
             let is_one_of =
                 |names: &[&str]| names.iter().any(|name| part.eq_ignore_ascii_case(name));
-            is_one_of(&Self::GIT_NAMES) || depth == 0 && is_one_of(&Self::RESERVED)
+            is_one_of(&Self::GIT_NAMES)
+                || depth == 0 && self.reserved().any(|name| part.eq_ignore_ascii_case(name))
         });
         if guarded { access.min(Access::Read) } else { access }
     }

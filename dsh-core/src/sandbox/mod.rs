@@ -27,8 +27,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use confinement::{Access, Confinement};
-use cordis::{Context, Inject, Plugin, Registry, Result};
-use dsh_session::{CustomEvent, LogEvent, Projection, Record};
+use cordis::{Context, Effect, Inject, Plugin, Registry, Result};
+use dsh_session::{CustomEvent, Projection, Record};
+use parking_lot::Mutex;
 pub use protected::protect;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -147,6 +148,11 @@ impl Projection for LoggedMode {
     }
 }
 
+/// Listeners, so that none can shadow another.
+#[derive(cordis::Event)]
+#[event(name = "sandbox/limit", bail(()))]
+struct Limit(LocalAgent, Mutex<Mode>);
+
 /// The registry of sandbox policies.
 #[cordis::service(name = "sandbox")]
 #[derive(Debug)]
@@ -167,13 +173,46 @@ pub async fn sandbox(ctx: Context) -> Result<()> {
 
 impl Sandbox {
     fn policy(&self, agent: &LocalAgent) -> SandboxPolicy {
-        self.policies.get(agent.context(), POLICY).as_deref().cloned().unwrap_or_default()
+        let mut own =
+            self.policies.get(agent.context(), POLICY).as_deref().cloned().unwrap_or_default();
+        if let Some(most) = agent.parent().map(|parent| self.policy(&parent)) {
+            own.network &= most.network;
+            own.writable.retain(|path| most.writable.contains(path));
+            own.readable.retain(|path| most.readable.contains(path));
+        }
+        own
     }
 
     /// The mode that `agent` has now.
     pub fn mode(&self, agent: &LocalAgent) -> Mode {
-        let logged = agent.session().project(|LoggedMode(mode)| *mode);
-        logged.unwrap_or_else(|| self.policy(agent).mode)
+        let limit = Limit(agent.clone(), Mutex::new(Mode::FullAccess));
+        let limited = agent.context().bail(&limit).map_or(Mode::ReadOnly, |_| *limit.1.lock());
+        let nearest = |agent: &LocalAgent| self.policies.get(agent.context(), POLICY);
+        let (logged, own) = (agent.session().project(|LoggedMode(mode)| *mode), nearest(agent));
+        let Some(parent) = agent.parent() else {
+            return logged.or(own.map(|it| it.mode)).unwrap_or_default().min(limited);
+        };
+        // A policy that a subagent only inherits says no more than its parent's mode does.
+        let own = own.filter(|own| nearest(&parent).is_none_or(|it| !std::ptr::eq(&*it, &**own)));
+        own.map(|it| it.mode)
+            .into_iter()
+            .chain(logged)
+            .fold(self.mode(&parent).min(limited), Mode::min)
+    }
+
+    /// Keeps the mode of each agent in the scope of `ctx` to what `most` gives for it, whatever else is set.
+    #[track_caller]
+    pub fn limit(
+        &self,
+        ctx: &Context,
+        most: impl Fn(&LocalAgent) -> Mode + Send + Sync + 'static,
+    ) -> Effect {
+        let lower = move |Limit(agent, least): &Limit| {
+            let (most, mut least) = (most(agent), least.lock());
+            *least = most.min(*least);
+            None::<()>
+        };
+        ctx.on(lower).label(POLICY_LABEL)
     }
 
     /// Whether the commands of `agent` may use the network.
@@ -186,8 +225,6 @@ impl Sandbox {
     /// # Errors
     /// If the store fails.
     pub async fn set_mode(&self, agent: &LocalAgent, mode: Mode) -> Result<()> {
-        let _hold = agent.session().hold().await?;
-        agent.session().append(LogEvent::custom(&ModeSet { mode })?)?;
-        Ok(agent.session().flush().await?)
+        agent.record(&ModeSet { mode }).await
     }
 }

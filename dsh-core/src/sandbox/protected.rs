@@ -69,6 +69,8 @@ struct Gather(Mutex<Vec<(PathBuf, Access)>>);
 
 /// Gives every agent of the harness at most `access` to `path`, until the effect is undone. Use it for a
 /// plugin's own keys and config. Only [full access](super::Mode::FullAccess) lifts it.
+///
+/// A relative path is from each agent's folder. A plain name there that may only be read can't be made either.
 #[track_caller]
 pub fn protect(ctx: &Context, path: impl Into<PathBuf>, access: Access) -> Effect {
     let path = path.into();

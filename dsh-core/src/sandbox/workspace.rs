@@ -141,13 +141,20 @@ impl Workspace {
         rules.extend(stores.into_iter().map(|it| (it, Rule::AtMost(Access::Hidden))));
         let unchanging = at_home(START_UP).chain(Confinement::RESERVED.map(PathBuf::from));
         rules.extend(unchanging.map(|it| (it, Rule::AtMost(Access::Read))));
-        rules.extend(protected::gather(ctx).into_iter().map(|(it, most)| (it, Rule::AtMost(most))));
+        let protected = protected::gather(ctx);
+        let is_name =
+            |name: &&str| name.chars().all(|it| it.is_ascii_alphanumeric() || ".-_".contains(it));
+        let names = protected.iter().filter(|(_, most)| *most == Access::Read);
+        let also_reserved =
+            names.filter_map(|(path, _)| path.to_str().filter(is_name)).map(String::from).collect();
+        rules.extend(protected.into_iter().map(|(it, most)| (it, Rule::AtMost(most))));
         // Whether a path needs to be made read-only depends on all the rest.
         rules.sort_by_key(|(_, rule)| *rule == Rule::AtMost(Access::Read));
         rules.iter_mut().for_each(|(path, _)| *path = absolute(places, &self.root, path));
         let paths = rules.iter().map(|(path, _)| path.clone()).collect();
 
-        let mut confinement = Confinement { network: policy.network, ..Confinement::default() };
+        let mut confinement =
+            Confinement { network: policy.network, also_reserved, ..Confinement::default() };
         confinement.set(&self.root, granted);
         confinement.set(&places.temp, Access::Hidden);
         confinement.set(&self.temp, Access::Write);

@@ -38,6 +38,8 @@ mod scripted;
 #[cfg(feature = "testing")]
 mod seams;
 #[cfg(feature = "testing")]
+mod sources;
+#[cfg(feature = "testing")]
 mod world;
 
 #[cfg(feature = "testing")]
@@ -52,6 +54,8 @@ pub use replay::{Replay, Rerecord, assert_replays};
 pub use scripted::{ScriptedModel, ScriptedReply, call, fail, say};
 #[cfg(feature = "testing")]
 pub use seams::{check_credentials, check_ledger};
+#[cfg(feature = "testing")]
+pub use sources::{check_retriever, check_subagents};
 #[cfg(feature = "testing")]
 pub use world::{check_confinement, check_fs, check_world};
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cordis::{CancelToken, Inject, Lease, Result, Service};
-use dsh_session::event::{Answer, AskKind, MemoKind, Place, ToolProgress};
+use dsh_session::event::{Answer, Ask, AskKind, MemoKind, Place, PromptValues, ToolProgress};
 use dsh_session::{CallId, ErrorCode, Failure, LogEvent, OpenCall, ToolCall};
 use futures_util::future::{Either, poll_immediate, select, select_all};
 use parking_lot::Mutex;
@@ -16,7 +16,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::Tool;
+use super::definition::Containment;
 use crate::agent::read_value;
+use crate::output::Wanted;
 use crate::turn::memos::{self, Memos, Operation, Recalled};
 use crate::turn::{TurnState, cancelled};
 use crate::{LocalAgent, PromptValue};
@@ -35,6 +37,7 @@ struct Shared {
     turn: Arc<TurnState>,
     token: CancelToken,
     read_only: bool,
+    contained: Option<Arc<Containment>>,
     /// How many reports were logged, and when the last was.
     reports: Mutex<(u32, Duration)>,
     /// Those of the services that its parameters took.
@@ -72,6 +75,7 @@ impl Call {
             turn: turn.clone(),
             token: turn.token.child(),
             read_only: tool.is_some_and(|tool| tool.read_only),
+            contained: tool.and_then(|tool| tool.contained.clone()),
             reports: Mutex::default(),
             leases: Mutex::default(),
             reentry,
@@ -147,6 +151,11 @@ impl Call {
         self.0.read_only
     }
 
+    /// Whether it is read-only, or [contained](Tool::contained) as things stand.
+    pub fn is_contained(&self) -> bool {
+        self.0.read_only || self.0.contained.as_ref().is_some_and(|test| test(self))
+    }
+
     /// The agent that calls.
     pub fn agent(&self) -> &LocalAgent {
         &self.0.turn.agent
@@ -158,6 +167,13 @@ impl Call {
     /// If one was logged under its name, and doesn't fit `T`.
     pub fn value<T: PromptValue>(&self) -> Result<Option<T>, Failure> {
         read_value(&self.0.turn.values)
+    }
+
+    /// All the values that came with the turn's prompt, to [pass on](crate::Prompt::with_values).
+    pub fn values(&self) -> PromptValues {
+        let mut values = PromptValues::clone(&self.0.turn.values);
+        values.remove(Wanted::NAME);
+        values
     }
 
     /// Cancelled when the turn is, or the tool's timeout passes. The tool then has its
@@ -241,21 +257,64 @@ impl Call {
         let (reentry, key) = (self.reentry("ask")?, key.into());
         let Operation { key, place: Place { nth, .. }, .. } =
             reentry.questions.begin(MemoKind::Value, key, 0);
-        let answer = self.seek_answer(AskKind::Question { key, nth }, question.into(), details);
-        match self.cancellation().until_cancelled(answer).await.ok_or_else(cancelled)?? {
-            Some(Answer::Replied { value, .. }) => Ok(value),
-            Some(Answer::Rejected { reason, .. }) => Err(Failure::new(
+        match self.answer_to(AskKind::Question { key, nth }, question.into(), details).await? {
+            Answer::Rejected { reason, .. } => Err(Failure::new(
                 ErrorCode::Denied,
                 format!("The user declined to answer: {reason}"),
             )),
-            _ => {
-                // Bounded, since the question may itself be asked inside a memo.
-                let (agent, memos_done) = (self.agent(), reentry.at_work.write());
-                let _sole =
-                    agent.context().runtime().timeout(agent.limits().grace, memos_done).await;
-                reentry.parked.cancel();
-                pending().await
+            Answer::Replied { value, .. } => Ok(value),
+            _ => Ok(Value::Null),
+        }
+    }
+
+    /// Puts an approval or a question of another agent, which it calls `from`, to the user of this one. It parks as
+    /// [`ask`](Self::ask) does, and returns the answer for that agent.
+    ///
+    /// # Errors
+    /// If the call is cancelled, the store fails, or the tool isn't [resumable](Tool::resumable).
+    pub async fn relay(&self, from: &str, ask: &Ask) -> Result<Answer, Failure> {
+        let key = |own: &str| format!("{from}/{}/{own}", ask.call.id);
+        let kind = match &ask.kind {
+            AskKind::Question { key: own, nth } => AskKind::Question { key: key(own), nth: *nth },
+            AskKind::Inner { key: own, call } => {
+                AskKind::Inner { key: key(own), call: call.clone() }
             }
+            _ => AskKind::Inner { key: key(""), call: ask.call.clone() },
+        };
+        self.answer_to(kind, format!("{from}: {}", ask.text), ask.details.clone()).await
+    }
+
+    async fn answer_to(
+        &self,
+        kind: AskKind,
+        text: String,
+        details: Value,
+    ) -> Result<Answer, Failure> {
+        let (reentry, answer) = (self.reentry("relay")?, self.seek_answer(kind, text, details));
+        match self.cancellation().until_cancelled(answer).await.ok_or_else(cancelled)?? {
+            Some(answer) => Ok(answer),
+            None => self.leave_open(reentry).await,
+        }
+    }
+
+    async fn leave_open<T>(&self, reentry: &Reentry) -> T {
+        // Bounded, since this may itself be inside a memo.
+        let (agent, memos_done) = (self.agent(), reentry.at_work.write());
+        let _sole = agent.context().runtime().timeout(agent.limits().grace, memos_done).await;
+        reentry.parked.cancel();
+        pending().await
+    }
+
+    /// Waits for something that a later entry can wait for just as well. A [shutdown](crate::Harness::shutdown) then
+    /// leaves the call open at once, for the next process.
+    ///
+    /// # Errors
+    /// If the tool isn't [resumable](Tool::resumable).
+    pub async fn wait_for<T>(&self, work: impl Future<Output = T>) -> Result<T, Failure> {
+        let (reentry, draining) = (self.reentry("wait_for")?, &self.agent().services().draining);
+        match draining.until_cancelled(work).await.filter(|_| !draining.is_cancelled()) {
+            Some(done) => Ok(done),
+            None => self.leave_open(reentry).await,
         }
     }
 

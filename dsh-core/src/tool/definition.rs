@@ -15,6 +15,7 @@ use super::{Call, FromCall, IntoToolOutput, ToolOutput, Verdict};
 
 type Body = dyn Fn(Call) -> BoxFuture<'static, Result<ToolOutput>> + Send + Sync;
 type Policy = dyn Fn(Call) -> BoxFuture<'static, Result<Verdict>> + Send + Sync;
+pub(super) type Containment = dyn Fn(&Call) -> bool + Send + Sync;
 type ParallelTest = dyn Fn(&Value) -> bool + Send + Sync;
 
 /// Something that a model can call. Make one with [`#[tool]`](macro@crate::tool), or from a closure:
@@ -48,6 +49,7 @@ pub struct Tool {
     pub(super) parallel: Option<Arc<ParallelTest>>,
     pub(super) policies: Vec<Arc<Policy>>,
     pub(super) read_only: bool,
+    pub(super) contained: Option<Arc<Containment>>,
     pub(super) repeatable: bool,
     pub(super) timeout: Option<Duration>,
     pub(super) max_output: usize,
@@ -145,6 +147,7 @@ impl Tool {
             parallel: None,
             policies: Vec::new(),
             read_only: false,
+            contained: None,
             repeatable: false,
             timeout: None,
             max_output: 50_000,
@@ -162,6 +165,17 @@ impl Tool {
     /// it is cancelled.
     pub fn read_only(self) -> Self {
         Self { read_only: true, ..self.parallel().idempotent() }
+    }
+
+    /// Declares that it changes nothing but the sessions of its agent and that one's subagents, as a to-do list does.
+    /// Plan mode lets it run.
+    pub fn contained(self) -> Self {
+        self.contained_if(|_| true)
+    }
+
+    /// Like [`contained`](Self::contained), for the calls that pass `test`.
+    pub fn contained_if(self, test: impl Fn(&Call) -> bool + Send + Sync + 'static) -> Self {
+        Self { contained: Some(Arc::new(test)), ..self }
     }
 
     /// Declares that running a call twice has the effect of running it once, as when the tool passes on

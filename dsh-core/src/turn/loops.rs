@@ -39,6 +39,10 @@ pub struct Loop {
 }
 
 impl Loop {
+    pub(crate) fn react() -> Self {
+        Self::new("react", react)
+    }
+
     /// Version 1 of a loop. A closure is cloned for each turn.
     pub fn new(
         name: impl Into<Arc<str>>,
@@ -129,7 +133,7 @@ pub async fn loops(ctx: Context) -> Result<()> {
 /// # Errors
 /// If its scope has a loop.
 pub async fn default_loop(ctx: Context, loops: Inject<Loops>) -> Result<()> {
-    loops.register(&ctx, Loop::new("react", react))?;
+    loops.register(&ctx, Loop::react())?;
     Ok(())
 }
 

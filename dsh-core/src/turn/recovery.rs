@@ -33,7 +33,7 @@ impl Turn {
         let settled = batch::run(&self.state, Mode::Settle).await?;
         self.state.check_live()?;
         if settled.is_none() {
-            return self.state.halt(Halt::Ask).await;
+            return self.state.wait_for_calls().await;
         }
         self.position = self.agent().session().transact(|log| {
             log.end_step()?;

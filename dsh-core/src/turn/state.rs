@@ -47,6 +47,12 @@ pub(crate) struct TurnState {
 }
 
 impl TurnState {
+    /// Halts, since calls were left open: for an answer, or for another process.
+    pub(crate) async fn wait_for_calls<T>(&self) -> T {
+        let why = if self.blocked_on.lock().is_empty() { Halt::Leave } else { Halt::Ask };
+        self.halt(why).await
+    }
+
     pub(crate) fn new(agent: LocalAgent, token: CancelToken, values: Arc<PromptValues>) -> Self {
         Self {
             agent,

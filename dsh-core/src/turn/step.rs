@@ -280,7 +280,7 @@ impl<'t> Step<'t> {
         state.check_live()?;
         match results {
             Some(results) => Ok(results),
-            None => state.halt(Halt::Ask).await,
+            None => state.wait_for_calls().await,
         }
     }
 }

@@ -21,6 +21,11 @@ pub trait Fs {
     /// Its fixed folders.
     fn places(&self) -> &Places;
 
+    /// What tells its machine from others that have the same folders. It is empty for this one.
+    fn machine(&self) -> &str {
+        ""
+    }
+
     /// Each of these absolute paths with no link, `.` or `..` left in it. A part that is missing or can't be
     /// read counts as a plain name.
     async fn resolve(&self, paths: Vec<PathBuf>) -> io::Result<Vec<PathBuf>>;

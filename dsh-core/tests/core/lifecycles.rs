@@ -77,7 +77,7 @@ fn a_whole_harness_leaves_nothing_behind() {
 #[test]
 fn each_plugin_alone_leaves_nothing_behind() {
     let names: Vec<_> = harness().into_iter().map(|plugin| plugin.name().to_owned()).collect();
-    assert_eq!(names.len(), 23);
+    assert_eq!(names.len(), 24);
     for name in names {
         let (own, others): (Vec<_>, Vec<_>) =
             harness().into_iter().partition(|plugin| plugin.name() == name);

@@ -25,6 +25,15 @@ impl Ask {
     pub fn new(id: AskId, call: ToolCall, kind: AskKind, text: impl Into<String>) -> Self {
         Self { id, call, kind, text: text.into(), details: Value::Null }
     }
+
+    /// The call that is to be approved, or `None` for a question.
+    pub fn to_approve(&self) -> Option<&ToolCall> {
+        match &self.kind {
+            AskKind::Approval => Some(&self.call),
+            AskKind::Inner { call, .. } => Some(call),
+            AskKind::Question { .. } => None,
+        }
+    }
 }
 
 /// Who makes an [`Ask`]. A call has at most one of each value.
@@ -40,6 +49,13 @@ pub enum AskKind {
         key: String,
         /// How many questions with that key the call asked before.
         nth: u32,
+    },
+    /// A policy, about a call that the running tool makes in its turn, such as a subagent's. It is an approval.
+    Inner {
+        /// The tool's name for it.
+        key: String,
+        /// That call.
+        call: ToolCall,
     },
 }
 

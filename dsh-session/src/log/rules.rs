@@ -197,7 +197,7 @@ impl Log {
         let ask = self.asks().find(|ask| ask.id == *id);
         let gone = || format!("`{id}` is not waiting; it was answered already, or its turn ended");
         match (&ask.ok_or_else(gone)?.kind, answer) {
-            (AskKind::Approval, Answer::Replied { .. }) => {
+            (AskKind::Approval | AskKind::Inner { .. }, Answer::Replied { .. }) => {
                 Err(format!("`{id}` is an approval; approve or reject it"))
             }
             (AskKind::Question { .. }, Answer::Approved { .. }) => {

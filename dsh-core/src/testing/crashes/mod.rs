@@ -1,5 +1,6 @@
 //! Crashing a scenario at every event.
 
+pub(super) mod family;
 mod promises;
 mod witness;
 
@@ -9,11 +10,12 @@ use std::sync::Arc;
 use cordis::{Context, Inject, Result};
 use dsh_session::event::{Answer, Ask};
 use dsh_session::store::{MemoryStore, SessionStore};
-use dsh_session::{Log, MessageId, Record, SessionState, Sessions};
+use dsh_session::{MessageId, SessionState, Sessions};
 
 use crate::agent::AgentBuilder;
-use crate::{Agent, Harness, HarnessBuilder, Prompt};
-use witness::Witness;
+use crate::{Harness, HarnessBuilder, LocalAgent, Prompt};
+use family::{Family, Timeline};
+use witness::Witnesses;
 
 const SESSION: &str = "check-crashes";
 
@@ -62,36 +64,48 @@ impl Scenario {
         &self,
         setup: impl AsyncFn(HarnessBuilder) -> Result<AgentBuilder>,
     ) -> Result<u64> {
-        let agent = start(&setup, None).await?;
-        let first = Witness::watch(&agent)?;
+        let agent = start(&setup, &Family::new()).await?;
+        let (first, timeline) = (Witnesses::watch(&agent), Timeline::of(&agent));
         let sent = self.play(&agent, 0).await?;
-        let whole = agent.export().await?;
+        let (whole, events, root) =
+            (timeline.family(&agent, &Family::new()).await?, timeline.events(), agent.id());
         agent.dispose().await?;
-        promises::check_scenario(&whole)?;
-        for (len, last) in (1..).zip(whole.records()) {
+        promises::check_scenario(&whole[root])?;
+        for (at, (session, last)) in events.iter().enumerate() {
             let crash = async {
-                let stored = stored_part(&whole, len)?;
-                let agent = start(&setup, Some(&stored)).await?;
-                let witness = Witness::watch(&agent)?;
-                witness.clone().stand_in(&agent, &whole, len)?;
+                let stored = family::stored_part(&whole, &events[..=at])?;
+                let agent = start(&setup, &stored).await?;
+                let (second, timeline) = (Witnesses::watch(&agent), Timeline::of(&agent));
+                second.stand_in(&agent, &whole, &stored)?;
                 self.play(
                     &agent,
-                    promises::sent_by_users(&stored).filter(|id| sent.contains(id)).count(),
+                    promises::sent_by_users(&stored[root]).filter(|id| sent.contains(id)).count(),
                 )
                 .await?;
-                let resumed = agent.export().await?;
+                let resumed = timeline.family(&agent, &stored).await?;
                 agent.dispose().await?;
-                promises::check((&whole, &first), len, (&resumed, &witness))
+                promises::check_family(root, (&whole, &first), &stored, (&resumed, &second))
             };
-            let place = format!("after a crash at event {} (`{}`)", last.seq, last.event.kind());
+            let of = whole[session]
+                .header()
+                .subagent
+                .as_ref()
+                .map(|name| format!(" of {name}"))
+                .unwrap_or_default();
+            let place =
+                format!("after a crash at event {}{of} (`{}`)", last.seq, last.event.kind());
             crash.await.map_err(|error| format!("{place}, {error}"))?;
         }
-        Ok(whole.len())
+        Ok(events.len() as u64)
     }
 
     /// Finishes what is under way, and sends the prompts after the first `skip`.
-    async fn play(&self, agent: &Agent, skip: usize) -> Result<Vec<MessageId>> {
+    async fn play(&self, agent: &LocalAgent, skip: usize) -> Result<Vec<MessageId>> {
         let mut sent = Vec::new();
+        if agent.session().read(|log| !log.is_empty() && log.state() == SessionState::Idle) {
+            // It fails only if there has been no turn.
+            agent.proceed().await.ok();
+        }
         self.settle(agent).await?;
         for prompt in self.prompts.iter().skip(skip) {
             sent.push(agent.follow_up(prompt.clone()).await?);
@@ -100,9 +114,10 @@ impl Scenario {
         Ok(sent)
     }
 
-    async fn settle(&self, agent: &Agent) -> Result<()> {
+    async fn settle(&self, agent: &LocalAgent) -> Result<()> {
         for _round in 0..MAX_ANSWERS {
             agent.idle().await?;
+            family::subagents_at_rest(agent).await?;
             let log = agent.log().await?;
             let run = match (log.asks().next(), &self.answerer) {
                 _ if log.state() == SessionState::Idle => return Ok(()),
@@ -119,22 +134,13 @@ impl Scenario {
     }
 }
 
-/// The first `len` records, after a round trip through JSON.
-fn stored_part(whole: &Log, len: u64) -> Result<Log> {
-    let mut part = Log::new(whole.header().clone());
-    for record in whole.records().take_while(|record| record.seq < len) {
-        part.push(serde_json::from_str::<Record>(&serde_json::to_string(record)?)?)?;
-    }
-    Ok(part)
-}
-
 /// A new process, in effect, whose store has `stored`.
 async fn start(
     setup: &impl AsyncFn(HarnessBuilder) -> Result<AgentBuilder>,
-    stored: Option<&Log>,
-) -> Result<Agent> {
+    stored: &Family,
+) -> Result<LocalAgent> {
     let store = MemoryStore::default();
-    if let Some(log) = stored {
+    for log in stored.values() {
         store.import(log.header().clone(), log.records().cloned().collect(), log.state()).await?;
     }
     let shared = store.clone();
@@ -145,11 +151,11 @@ async fn start(
     let agent = setup(Harness::builder().store(register)).await?.open(SESSION).await?;
     let own_store = "the agent must come from the given builder, with the store that that has";
     store.info(agent.id().clone()).await.map_err(|_| own_store)?;
-    Ok(agent)
+    Ok(agent.local().ok_or("the agent must be in this process")?)
 }
 
-/// Runs a scenario once, and then, for each event of its log, restarts from the log as a crash after
-/// that event would leave it and finishes the scenario. Needs the `testing` feature.
+/// Runs a scenario once, and then, for each event of its log and its subagents', restarts from the logs as a crash after
+/// that event would leave them and finishes the scenario. Needs the `testing` feature.
 ///
 /// `setup` adds your plugins to a harness and describes the agent. It is called for each restart, so
 /// make in it whatever a process would lose. The loop, the plugins and the tools are real, and a tool
@@ -160,6 +166,7 @@ async fn start(
 /// - the loop's [replay](crate::turn#replay) takes the path that the log shows;
 /// - no call runs again unless its tool declared that safe, and no answered request is sent again;
 /// - every prompt gets one turn, every turn ends, and the loop doesn't panic;
+/// - no subagent is started twice;
 /// - if the tools and memos return what they first did, the conversation comes out the same.
 ///
 /// ```

@@ -2,10 +2,13 @@
 
 use cordis::Result;
 use dsh_session::event::{EndReason, MemoKind, TurnEnd};
-use dsh_session::{CallId, ErrorCode, Failure, Log, LogEvent, Message, MessageId, Source};
+use dsh_session::{
+    CallId, ErrorCode, Failure, Log, LogEvent, Message, MessageId, SessionId, Source,
+};
 use serde_json::{Value, json};
 
-use super::witness::{Entry, Witness};
+use super::family::Family;
+use super::witness::{Entry, Witness, Witnesses};
 use crate::tool::batch::OUTPUT_LOST;
 
 const ANOTHER_PATH: &str = "the loop took another path than its log shows, and was started over; \
@@ -82,8 +85,33 @@ fn is_barred(call: &CallId, (whole, first): Run<'_>, len: u64) -> bool {
 /// A log, and what was seen while it was made.
 pub(super) type Run<'a> = (&'a Log, &'a Witness);
 
-/// The second run went on from the first `len` records of the first.
-pub(super) fn check(first_run: Run<'_>, len: u64, second_run: Run<'_>) -> Result<()> {
+/// The second run went on from what was `stored` of the first.
+pub(super) fn check_family(
+    root: &SessionId,
+    (whole, first): (&Family, &Witnesses),
+    stored: &Family,
+    (resumed, second): (&Family, &Witnesses),
+) -> Result<()> {
+    for (id, log) in whole {
+        let Some(now) = resumed.get(id) else { continue };
+        let (first_run, second_run) = ((log, &*first.of(id)), (now, &*second.of(id)));
+        let checked = check(
+            first_run,
+            stored.get(id).map_or(log.header().shared_len(), Log::len),
+            second_run,
+        );
+        checked.map_err(|error| match &log.header().subagent {
+            Some(name) => format!("in {name} {error}").into(),
+            None => error,
+        })?;
+        if id == root && resumed.len() > whole.len() && !has_other_input(first_run, second_run) {
+            return Err("a subagent was started again; get it with `Subagent::of_call`".into());
+        }
+    }
+    Ok(())
+}
+
+fn check(first_run: Run<'_>, len: u64, second_run: Run<'_>) -> Result<()> {
     let ((whole, _), (resumed, witness)) = (first_run, second_run);
     check_path(resumed)?;
     if let Some(request) = witness.repeated.lock().first() {

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use cordis::{Next, Result};
 use dsh_session::event::{Place, StepNumber};
-use dsh_session::{CallId, Log, LogEvent, RequestId};
+use dsh_session::{CallId, Log, LogEvent, RequestId, SessionId};
 use futures_util::stream;
 use parking_lot::Mutex;
 
-use crate::Agent;
+use super::family::Family;
+use crate::LocalAgent;
 use crate::model::{ChunkStream, LlmStream};
 use crate::testing::recorded::{Recorded, attempt};
 use crate::tool::{Execute, ToolOutput};
@@ -50,13 +51,21 @@ pub(super) struct Witness {
     attempts: Mutex<HashMap<Purpose, Vec<(u64, Recorded)>>>,
 }
 
-impl Witness {
-    /// Notes what the tools of `agent` do.
-    pub(super) fn watch(agent: &Agent) -> Result<Arc<Self>> {
-        let (witness, agent) = (Arc::new(Self::default()), agent.local().ok_or("it is not local")?);
-        let noted = witness.clone();
-        let last = agent.context().listen().priority(i32::MIN);
+/// One for an agent, and one for each of its subagents.
+#[derive(Clone, Default)]
+pub(super) struct Witnesses(Arc<Mutex<HashMap<SessionId, Arc<Witness>>>>);
+
+impl Witnesses {
+    pub(super) fn of(&self, session: &SessionId) -> Arc<Witness> {
+        self.0.lock().entry(session.clone()).or_default().clone()
+    }
+
+    /// Notes what the tools do.
+    pub(super) fn watch(agent: &LocalAgent) -> Self {
+        let witnesses = Self::default();
+        let (all, last) = (witnesses.clone(), agent.context().listen().priority(i32::MIN));
         last.on(move |call: Execute, next: Next<Execute>| async move {
+            let noted = all.of(call.agent().id());
             let (id, at) = (call.id().clone(), call.agent().session().read(Log::len));
             let entry = Entry { call: id.clone(), tool: call.name().into(), at, returned: None };
             noted.entries.lock().push(entry);
@@ -66,32 +75,49 @@ impl Witness {
             }
             Ok(output)
         });
-        Ok(witness)
+        witnesses
     }
 
-    /// Answers the requests of `agent`, which has the first `len` records of `whole`.
-    pub(super) fn stand_in(self: Arc<Self>, agent: &Agent, whole: &Log, len: u64) -> Result<()> {
-        let mut then = Log::new(whole.header().clone());
-        for record in whole.records() {
-            if let Some((request, stream)) = attempt(&record.event) {
-                let purpose = purpose(&then, request, then.position());
-                self.attempts.lock().entry(purpose).or_default().push((record.seq, stream));
+    /// Answers the requests from `whole`, of which the store has `stored`.
+    pub(super) fn stand_in(
+        &self,
+        agent: &LocalAgent,
+        whole: &Family,
+        stored: &Family,
+    ) -> Result<()> {
+        for (id, log) in whole {
+            let mut then = Log::new(log.header().clone());
+            for record in log.records() {
+                if let Some((request, stream)) = attempt(&record.event) {
+                    let purpose = purpose(&then, request, then.position());
+                    self.of(id)
+                        .attempts
+                        .lock()
+                        .entry(purpose)
+                        .or_default()
+                        .push((record.seq, stream));
+                }
+                then.push(record.clone())?;
             }
-            then.push(record.clone())?;
         }
-        let agent = agent.local().ok_or("it is not local")?;
-        let last = agent.context().listen().priority(i32::MIN);
+        let lens = Arc::new(HashMap::<_, _>::from_iter(
+            stored.iter().map(|(id, log)| (id.clone(), log.len())),
+        ));
+        let (all, last) = (self.clone(), agent.context().listen().priority(i32::MIN));
         last.on(move |event: LlmStream, next: Next<LlmStream>| async move {
-            let id = event.request().id();
-            let purpose = event.agent().session().read(|log| purpose(log, id, log.position()));
-            match self.reply(&purpose, len) {
+            let (id, session) = (event.request().id(), event.agent().session());
+            let purpose = session.read(|log| purpose(log, id, log.position()));
+            match all.of(session.id()).reply(&purpose, lens.get(session.id()).copied().unwrap_or(0))
+            {
                 Some(chunks) => Ok(Box::pin(stream::iter(chunks)) as ChunkStream),
                 None => next.run(event).await,
             }
         });
         Ok(())
     }
+}
 
+impl Witness {
     /// The next attempt that the crash lost, or else the last one again. `None` if the first run made no
     /// such request, as when the loop reacts to an unknown outcome.
     fn reply(&self, purpose: &Purpose, len: u64) -> Option<Recorded> {

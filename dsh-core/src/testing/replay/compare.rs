@@ -1,6 +1,7 @@
 //! Finding the first difference between two logs.
 
 use cordis::Result;
+use dsh_session::event::AskKind;
 use dsh_session::{CustomEvent, Log, LogEvent};
 use serde_json::{Value, json};
 
@@ -37,6 +38,8 @@ fn behaviour(log: &Log) -> Result<Vec<(u64, Value)>> {
             | LogEvent::InboxReplaced(_)
             | LogEvent::InboxClaimed(_)
             | LogEvent::InboxRemoved(_) => continue,
+            // With logged tools, nothing asks.
+            LogEvent::Ask(ask) if ask.kind != AskKind::Approval => continue,
             other if [Charge::TYPE, RetryScheduled::TYPE].contains(&other.kind()) => continue,
             _ => {}
         }

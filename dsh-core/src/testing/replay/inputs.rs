@@ -8,6 +8,7 @@ use dsh_session::{Log, LogEvent, Message, Source};
 
 use crate::LocalAgent;
 use crate::agent::Prompt;
+use crate::testing::crashes::family::subagents_at_rest;
 
 /// For each turn, the input that was waiting when it started and that it claimed. The rest is what
 /// plugins and tools add, and they will again.
@@ -100,6 +101,8 @@ pub(super) fn check_none_lost(recorded: &Log, replayed: &Log) -> Result<()> {
 
 pub(super) async fn send(recorded: &Log, agent: &LocalAgent) -> Result<()> {
     for (done, mut inputs) in (0..).zip(turns(recorded)) {
+        agent.idle().await?;
+        subagents_at_rest(agent).await?;
         agent.idle().await?;
         if agent.session().read(Log::is_parked) {
             break;

@@ -21,6 +21,7 @@ const VARIABLE: &str = "DSH_RERECORD";
 #[must_use = "pass it to `assert_replays`"]
 pub struct Replay {
     path: PathBuf,
+    subagents: Vec<PathBuf>,
     logged_tools: bool,
     rerecord: Option<Rerecord>,
 }
@@ -39,10 +40,17 @@ pub enum Rerecord {
 impl Replay {
     /// The session file at `path`: one from the JSONL store, or from [`Log::write_jsonl`].
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), logged_tools: false, rerecord: None }
+        Self { path: path.into(), subagents: Vec::new(), logged_tools: false, rerecord: None }
     }
 
-    /// Takes each call's result from the recording, so that no tool's body runs. Policies still
+    /// Adds the session file of a [subagent](crate::subagent), whose requests then get its replies. It is matched by
+    /// its name, and so by the call that started it. With [`logged_tools`](Self::logged_tools) none is needed.
+    pub fn subagent(mut self, path: impl Into<PathBuf>) -> Self {
+        self.subagents.push(path.into());
+        self
+    }
+
+    /// Takes each call's result from the recording, and the plugins' events that it logged, so that no tool's body runs. Policies still
     /// decide on each call. `tools/post-execute` is skipped, since the recorded result has been
     /// through it.
     pub fn logged_tools(self) -> Self {
@@ -68,7 +76,9 @@ impl Replay {
         let recorded = Log::read_jsonl(&self.path)?;
         inputs::check_replayable(&recorded)?;
 
-        let replies = Arc::new(Replies::of(&recorded));
+        let subagents =
+            self.subagents.iter().map(Log::read_jsonl).collect::<Result<Vec<_>, _>>()?;
+        let replies = Arc::new(Replies::of(subagents.iter().chain([&recorded])));
         let outputs = Arc::new(Outputs::of(&recorded));
         let mut stand_ins = Vec::new();
         if rerecord != Some(Rerecord::Live) {

@@ -5,11 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use cordis::{CancelToken, Context, Effect, Next, Result};
-use dsh_session::event::{Answer, Answered, AskKind, Content, Queue, ToolReturned};
-use dsh_session::{Block, CallId, ErrorCode, Failure, Log, LogEvent, Message, RequestId};
+use dsh_session::event::{self, Answer, Answered, AskKind, Content, ToolReturned};
+use dsh_session::{
+    Block, CallId, CustomEvent, ErrorCode, Failure, Log, LogEvent, Message, Projection, Record,
+    RequestId,
+};
 use futures_util::stream;
 use parking_lot::Mutex;
 
+use crate::budget::Charge;
 use crate::model::{ChunkStream, LlmStream};
 use crate::testing::recorded::{Recorded, attempt};
 use crate::tool::spill::spilled_by;
@@ -19,12 +23,15 @@ use crate::tool::{Asking, Execute, PostExecute, ToolOutput};
 const MAX_UNANSWERED: usize = 100;
 
 /// What each request got, in the order in which they were made. Side requests may overlap, so each
-/// key has its own queue; that of steps has no key.
+/// key has its own queue; that of steps has no key. Each reply has its turn's number.
 pub(super) struct Replies {
-    queues: Mutex<HashMap<Option<String>, VecDeque<Recorded>>>,
+    queues: Mutex<HashMap<Queue, VecDeque<(u32, Recorded)>>>,
     unanswered: AtomicUsize,
     pub(super) endless: CancelToken,
 }
+
+/// The subagent's name, and the side request's key.
+type Queue = (Option<String>, Option<String>);
 
 fn key(log: &Log, request: RequestId) -> Option<String> {
     let RequestId::Side(seq) = request else { return None };
@@ -35,15 +42,19 @@ fn key(log: &Log, request: RequestId) -> Option<String> {
 }
 
 impl Replies {
-    pub(super) fn of(log: &Log) -> Self {
-        let mut by_position = BTreeMap::new();
-        for (request, stream) in log.records().filter_map(|record| attempt(&record.event)) {
-            let (RequestId::Step(position) | RequestId::Side(position)) = request;
-            by_position.entry((position, key(log, request))).or_insert(stream);
-        }
+    pub(super) fn of<'a>(logs: impl Iterator<Item = &'a Log>) -> Self {
         let mut queues = HashMap::<_, VecDeque<_>>::new();
-        for ((_, key), stream) in by_position {
-            queues.entry(key).or_default().push_back(stream);
+        for log in logs {
+            let (mut by_position, mut turn) = (BTreeMap::new(), 0);
+            for record in log.records() {
+                turn += u32::from(matches!(record.event, LogEvent::TurnStart(_)));
+                let Some((request, stream)) = attempt(&record.event) else { continue };
+                let (RequestId::Step(position) | RequestId::Side(position)) = request;
+                by_position.entry((position, key(log, request))).or_insert((turn, stream));
+            }
+            for ((_, key), reply) in by_position {
+                queues.entry((log.header().subagent.clone(), key)).or_default().push_back(reply);
+            }
         }
         Self {
             queues: Mutex::new(queues),
@@ -55,8 +66,19 @@ impl Replies {
     /// It comes after every other listener, and so stands where the provider would.
     pub(super) fn serve(self: Arc<Self>, ctx: &Context) -> Effect {
         ctx.listen().priority(i32::MIN).on(move |event: LlmStream, _: Next<LlmStream>| {
-            let key = event.agent().session().read(|log| key(log, event.request().id()));
-            let next = self.queues.lock().get_mut(&key).and_then(VecDeque::pop_front);
+            let (name, session) = (&event.agent().header().subagent, event.agent().session());
+            let (key, turn) =
+                session.read(|log| (key(log, event.request().id()), log.position().turn));
+            let mut queues = self.queues.lock();
+            // The recording of a forked subagent begins with its parent's turns.
+            for (_, queue) in queues.iter_mut().filter(|((of, _), _)| of == name && of.is_some()) {
+                while queue.pop_front_if(|(of, _)| *of < turn).is_some() {}
+            }
+            let next = queues
+                .get_mut(&(name.clone(), key))
+                .and_then(VecDeque::pop_front)
+                .map(|(_, it)| it);
+            drop(queues);
             let chunks = next.unwrap_or_else(|| {
                 if self.unanswered.fetch_add(1, Relaxed) >= MAX_UNANSWERED {
                     self.endless.cancel();
@@ -88,7 +110,48 @@ impl Replies {
 /// The result of each call that was allowed.
 pub(super) struct Outputs {
     recorded: HashMap<CallId, ToolOutput>,
+    /// The plugins' events that were logged while each call was open, each with how many of its type came before.
+    events: HashMap<CallId, Vec<(usize, LogEvent)>>,
     served: Mutex<HashSet<CallId>>,
+}
+
+/// How many events of each plugin's type a log has.
+#[derive(Default)]
+struct Counts(HashMap<String, usize>);
+
+impl Projection for Counts {
+    fn apply(&mut self, record: &Record) {
+        if let LogEvent::Custom(_) = record.event {
+            *self.0.entry(record.event.kind().into()).or_default() += 1;
+        }
+    }
+}
+
+impl Counts {
+    fn of(&self, event: &LogEvent) -> usize {
+        self.0.get(event.kind()).copied().unwrap_or(0)
+    }
+}
+
+fn events_of_calls(log: &Log) -> HashMap<CallId, Vec<(usize, LogEvent)>> {
+    let (mut events, mut counts, mut open) =
+        (HashMap::<_, Vec<_>>::new(), Counts::default(), Vec::new());
+    for record in log.records() {
+        match &record.event {
+            LogEvent::ToolCall(dispatch) => open.push(&dispatch.call.id),
+            LogEvent::ToolResult(it) => {
+                open.retain(|id| it.message.tool_result().is_some_and(|it| it.tool_call_id != **id))
+            }
+            event @ LogEvent::Custom(_) if event.kind() != Charge::TYPE => {
+                for &call in &open {
+                    events.entry(call.clone()).or_default().push((counts.of(event), event.clone()));
+                }
+            }
+            _ => {}
+        }
+        counts.apply(record);
+    }
+    events
 }
 
 impl Outputs {
@@ -98,7 +161,9 @@ impl Outputs {
         for record in log.records() {
             match &record.event {
                 // An output's context is logged just before its result.
-                LogEvent::InboxAdded(added) if added.queue == Queue::NextStep && !added.wakes => {
+                LogEvent::InboxAdded(added)
+                    if added.queue == event::Queue::NextStep && !added.wakes =>
+                {
                     let mut message = Message::clone(&added.message);
                     message.id = Default::default();
                     context.push(message);
@@ -116,7 +181,7 @@ impl Outputs {
                 output.content.splice(..output.content.len().min(1), [Block::from(&**text)]);
             }
         }
-        Self { recorded, served: Mutex::default() }
+        Self { recorded, events: events_of_calls(log), served: Mutex::default() }
     }
 
     pub(super) fn check_sufficed(&self) -> Result<()> {
@@ -135,7 +200,13 @@ impl Outputs {
             let output = outputs.recorded.get(call.id()).cloned().unwrap_or_else(|| {
                 ToolOutput::error(ErrorCode::Plugin, "This call did not run in the recording.")
             });
-            async { Ok(output) }
+            // Those of policies are there already.
+            let (session, events) =
+                (call.agent().session(), outputs.events.get(call.id()).into_iter().flatten());
+            let mut missing =
+                events.filter(|(nth, event)| session.project(|it: &Counts| it.of(event) == *nth));
+            let logged = missing.try_for_each(|(_, event)| session.append(event.clone()).map(drop));
+            async { Ok(logged.map(|()| output)?) }
         });
         let first = ctx.listen().priority(i32::MAX).prepend();
         let after = first.on(move |event: PostExecute, next: Next<PostExecute>| {
@@ -178,7 +249,12 @@ pub(super) fn serve_answers(log: &Log, ctx: &Context) -> Effect {
     let answers = Arc::new(answers);
     ctx.listen().priority(i32::MIN).on(move |asking: Asking| {
         let same = |(call, kind, _): &&(_, _, _)| call == asking.id() && *kind == asking.ask.kind;
-        let answer = answers.iter().find(same).map(|(.., answer)| answer.clone());
+        // What a subagent asks is answered where it has been relayed to.
+        let answer = answers
+            .iter()
+            .find(same)
+            .filter(|_| asking.agent().parent().is_none())
+            .map(|(.., answer)| answer.clone());
         async { Ok(answer) }
     })
 }

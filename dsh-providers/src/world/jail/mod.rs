@@ -44,7 +44,7 @@ pub(super) fn reserved(confinement: &Confinement) -> impl Iterator<Item = PathBu
     confinement
         .project
         .iter()
-        .flat_map(|project| Confinement::RESERVED.map(|name| project.join(name)))
+        .flat_map(|project| confinement.reserved().map(|name| project.join(name)))
 }
 
 pub(super) fn paths_of(confinement: &Confinement) -> Vec<PathBuf> {

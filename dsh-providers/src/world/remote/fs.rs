@@ -24,6 +24,7 @@ const VERSION: &str = "%f %s %Y %y %i %z";
 const LISTED: &str = "%f %s %Y %y %i %z %n//";
 
 pub(super) struct RemoteFs {
+    name: String,
     machine: Arc<Machine>,
     /// A write's last look at the old version and its rename are two steps there.
     writing: tokio::sync::Mutex<()>,
@@ -77,8 +78,8 @@ fn listed(mut output: &[u8]) -> io::Result<(Vec<(PathBuf, Metadata)>, u64)> {
 }
 
 impl RemoteFs {
-    pub(super) fn new(machine: Arc<Machine>) -> Self {
-        Self { machine, writing: tokio::sync::Mutex::default() }
+    pub(super) fn new(name: String, machine: Arc<Machine>) -> Self {
+        Self { name, machine, writing: tokio::sync::Mutex::default() }
     }
 
     async fn run(&self, script: Script, input: &[u8]) -> io::Result<Vec<u8>> {
@@ -116,6 +117,10 @@ impl RemoteFs {
 
 #[cordis::service]
 impl Fs for RemoteFs {
+    fn machine(&self) -> &str {
+        &self.name
+    }
+
     fn places(&self) -> &Places {
         &self.machine.places
     }

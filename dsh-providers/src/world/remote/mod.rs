@@ -21,6 +21,7 @@ use super::machine::script::{Prefix, Transport};
 
 async fn provide(
     ctx: &Context,
+    name: String,
     transport: impl Transport,
     workspace: &Path,
     passed: &[String],
@@ -33,7 +34,7 @@ async fn provide(
             format!("a remote world must run Linux, and this runs {}", machine.system).into()
         );
     }
-    ctx.provide::<dyn Fs>(Arc::new(fs::RemoteFs::new(machine.clone())))?;
+    ctx.provide::<dyn Fs>(Arc::new(fs::RemoteFs::new(name, machine.clone())))?;
     ctx.provide::<dyn Processes>(Arc::new(processes::RemoteProcesses::new(machine.clone())))?;
     ctx.provide::<dyn Shell>(machine)?;
     Ok(())
@@ -83,6 +84,7 @@ impl Plugin for CommandWorld {
         if self.prefix.is_empty() {
             return Err("the command is empty; for this machine, use `local_world`".into());
         }
-        provide(&ctx, Prefix(self.prefix.clone()), &self.workspace, &self.passed).await
+        let name = self.prefix.join(" ".as_ref()).to_string_lossy().into();
+        provide(&ctx, name, Prefix(self.prefix.clone()), &self.workspace, &self.passed).await
     }
 }

@@ -104,8 +104,12 @@ impl RemoteProcesses {
         launch = launch.line("}").call("prepare", needed);
         if let Some(project) = command.confinement.as_ref().and_then(|it| it.project.as_ref()) {
             let words = [format!("{PLACEHOLDER_MODE:o}").into(), project.clone()];
-            launch = launch
-                .call("reserve", words.into_iter().chain(Confinement::RESERVED.map(PathBuf::from)));
+            launch = launch.call(
+                "reserve",
+                words.into_iter().chain(
+                    command.confinement.iter().flat_map(Confinement::reserved).map(PathBuf::from),
+                ),
+            );
         }
         let mark = self.machine.new_mark();
         let run =

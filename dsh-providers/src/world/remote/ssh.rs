@@ -77,8 +77,14 @@ impl Plugin for SshWorld {
         let sockets = tempfile::Builder::new().prefix("dsh-ssh-").tempdir()?;
         let socket = sockets.path().join("s");
         ctx.defer(move || sockets.close());
-        super::provide(&ctx, Ssh { world: self.clone(), socket }, &self.workspace, &self.passed)
-            .await
+        super::provide(
+            &ctx,
+            format!("ssh {}", self.destination),
+            Ssh { world: self.clone(), socket },
+            &self.workspace,
+            &self.passed,
+        )
+        .await
     }
 }
 

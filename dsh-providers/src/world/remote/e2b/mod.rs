@@ -173,6 +173,13 @@ impl Plugin for E2bWorld {
             headers.insert("x-access-token", service::secret_header(&token)?);
         }
         let envd = Envd::new(ctx.scope("streams")?, &url, headers, token)?;
-        super::provide(&ctx, envd, &self.workspace, &self.passed).await
+        super::provide(
+            &ctx,
+            format!("e2b {}", self.existing.as_ref().unwrap_or(&self.template)),
+            envd,
+            &self.workspace,
+            &self.passed,
+        )
+        .await
     }
 }
