@@ -88,7 +88,7 @@ pub(crate) async fn open_agent(
     harness: &Harness,
     setting: &Setting,
     options: &AgentOptions,
-) -> Result<Agent, Exit> {
+) -> Result<LocalAgent, Exit> {
     let stored = stored(harness, options).await?;
     stored.iter().try_for_each(|log| setting.check(log))?;
     let builder = match (&stored, &options.preset) {
@@ -102,8 +102,9 @@ pub(crate) async fn open_agent(
     };
     let builder =
         chosen_model(options, stored.as_ref())?.into_iter().fold(builder, AgentBuilder::model);
-    Ok(match &options.session {
+    let agent = match &options.session {
         Some(id) => builder.open(id).await?,
         None => builder.create().await?,
-    })
+    };
+    agent.local().ok_or_else(|| Exit::failed("the agent is not local"))
 }

@@ -70,7 +70,7 @@ pub(crate) enum Command {
         #[command(subcommand)]
         view: Option<View>,
     },
-    /// Let this folder's .dsh/patch.yml take effect; it can run any program
+    /// Let this folder's .dsh/patch.yml, hooks and .mcp.json take effect; they can run any program
     Trust {
         /// Take that back
         #[arg(long)]
@@ -118,7 +118,7 @@ pub(crate) enum Sessions {
         #[arg(long, value_name = "SEQ")]
         at: Option<u64>,
     },
-    /// Approve the call that one waits on, and go on with its turn
+    /// Approve the call that one waits on, or answer its question, and go on with its turn
     Approve {
         id: String,
         /// Which, if there are several
@@ -127,12 +127,20 @@ pub(crate) enum Sessions {
         /// Refuse it, for this reason
         #[arg(long, value_name = "REASON")]
         reject: Option<String>,
+        /// The answer to a question
+        #[arg(long, value_name = "TEXT", conflicts_with = "reject")]
+        reply: Option<String>,
         /// The server, if the session was made with one
         #[arg(long, value_name = "URL")]
         base_url: Option<String>,
     },
     /// Check that today's config would make the same requests; no model or tool runs
-    Replay { id: String },
+    Replay {
+        id: String,
+        /// Run hooks, as a session that had any needs
+        #[arg(long)]
+        hooks: bool,
+    },
     /// Check that the logs of these sessions, or of all, are whole and consistent
     Verify { ids: Vec<String> },
     /// Write one to a new file, with its attachments

@@ -9,7 +9,8 @@ use dsh_core::commands::Commands;
 use dsh_core::cordis::loader::Updated;
 use dsh_core::prelude::*;
 use dsh_core::session::SessionState;
-use dsh_core::session::event::{Ask, AskKind};
+use dsh_core::session::event::Ask;
+use dsh_tools::subagents::in_background;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::agent::{chosen_model, open_agent};
@@ -19,7 +20,8 @@ use crate::exit::Exit;
 use crate::home::Home;
 use crate::profile::{DEFAULT_MODEL, Profile};
 use crate::run::{explain, how_to_get_a_model, verdict};
-use crate::terminal::{Display, Editor, Line, TypeAhead, figures, note};
+use crate::terminal::{Display, Editor, Line, TypeAhead, chosen, figures, note};
+use crate::turns::Shown;
 
 const HELP: &str =
     "While a turn runs, type a line to steer it. Ctrl-C cancels it, and a second one quits.";
@@ -33,10 +35,7 @@ pub(crate) async fn chat(
         return Err(Exit::usage("a chat needs a terminal; for a pipe or a script, use `dsh run`"));
     }
     let work = async |harness: &Harness| {
-        let agent = open_agent(harness, &profile.setting, options)
-            .await?
-            .local()
-            .ok_or_else(|| Exit::failed("the agent is not local"))?;
+        let agent = open_agent(harness, &profile.setting, options).await?;
         harness.loader().map(|loader| loader.watch(harness.context()));
         harness.context().on(|update: &Updated| {
             if update.accepted {
@@ -49,6 +48,7 @@ pub(crate) async fn chat(
             harness,
             options,
             home: home.path(),
+            shown: Shown::so_far(&agent),
             agent,
             editor: Editor::new(home.path().join("history"))?,
             display: Display::chat(),
@@ -70,6 +70,7 @@ struct Chat<'a> {
     options: &'a AgentOptions,
     home: &'a Path,
     agent: LocalAgent,
+    shown: Shown,
     editor: Editor,
     display: Display,
     interrupt: Signal,
@@ -90,12 +91,23 @@ impl Chat<'_> {
             )));
         }
         self.display.aside(&format!("dsh with {model}. /help lists the commands."));
-        if self.agent.log().await?.state() != SessionState::Idle
+        let is_unfinished = self.agent.log().await?.state() != SessionState::Idle;
+        if (is_unfinished || !in_background(&self.agent).is_empty())
             && self.turn(self.agent.proceed()).await?.is_break()
         {
             return Ok(());
         }
         loop {
+            let begun = match self.shown.next(&self.agent) {
+                None => self.editor.idle(self.shown.wait(&self.agent)).await?,
+                begun => begun,
+            };
+            if let Some(run) = begun {
+                match self.turn(run).await? {
+                    Break(()) => return Ok(()),
+                    Continue(()) => continue,
+                }
+            }
             let line = match self.editor.prompt().await? {
                 Line::Text(line) => line,
                 Line::Interrupted if !std::mem::replace(&mut self.interrupted, true) => {
@@ -115,6 +127,11 @@ impl Chat<'_> {
                 Some(name) => {
                     self.command(name, &line).await;
                     Continue(())
+                }
+                // One may have begun while this was typed.
+                None if let Some(begun) = self.shown.next(&self.agent) => {
+                    self.agent.follow_up(line).await?;
+                    self.turn(begun).await?
                 }
                 None => self.turn(self.agent.run(line)).await?,
             };
@@ -147,18 +164,22 @@ impl Chat<'_> {
             return self.display.say(&(lines + HELP));
         };
         tokio::select! {
-            said = commands.run(&self.agent, line) => match said {
-                Ok(text) => self.display.say(&text),
-                Err(error) => self.display.error(&error.to_string()),
-            },
-            _ = self.interrupt.recv() => self.display.aside(""),
-        }
+                   said = commands.run(&self.agent, line) => match said {
+                       Ok(text) if text.is_empty() => {}
+        Ok(text) => self.display.say(&text),
+                       Err(error) => self.display.error(&error.to_string()),
+                   },
+                   _ = self.interrupt.recv() => self.display.aside(""),
+               }
     }
 
-    /// Sees a turn through its approvals, and then any turn that late steering has started.
+    /// Sees a turn through its approvals.
     async fn turn(&mut self, mut run: Run) -> Result<ControlFlow<()>, Exit> {
         loop {
-            let Some(steering) = self.follow(&mut run).await else { return Ok(Break(())) };
+            if self.follow(&mut run).await.is_break() {
+                return Ok(Break(()));
+            }
+            self.shown.note(&self.agent, &run);
             let outcome = match run.await {
                 Ok(outcome) => outcome,
                 Err(failure) => {
@@ -178,32 +199,23 @@ impl Chat<'_> {
             }
             match verdict(&self.agent, &outcome) {
                 Ok(()) => self.display.aside(&figures(&outcome.usage)),
-                Err(exit) => {
-                    self.display.error(&exit.why);
-                    return Ok(Continue(()));
-                }
+                Err(exit) => self.display.error(&exit.why),
             }
-            if !steering || self.agent.log().await?.state() == SessionState::Idle {
-                return Ok(Continue(()));
-            }
-            run = self.agent.proceed();
+            self.display.say("");
+            return Ok(Continue(()));
         }
     }
 
-    /// Returns whether it was steered, or `None` to quit.
-    async fn follow(&mut self, run: &mut Run) -> Option<bool> {
-        let (mut typed, mut steered) = (TypeAhead::new(), false);
+    async fn follow(&mut self, run: &mut Run) -> ControlFlow<()> {
+        let mut typed = TypeAhead::new();
         loop {
             tokio::select! {
                 event = run.next() => match event {
                     Some(event) => self.display.show(&event),
-                    None => return Some(steered),
+                    None => return Continue(()),
                 },
                 line = typed.line() => match self.steer(line).await {
-                    Ok(()) => {
-                        steered = true;
-                        self.display.aside("The model gets that at its next step.");
-                    }
+                    Ok(()) => self.display.aside("The model gets that at its next step."),
                     Err(failure) => self.display.error(&failure.to_string()),
                 },
                 _ = self.interrupt.recv() => match std::mem::replace(&mut self.interrupted, true) {
@@ -212,7 +224,7 @@ impl Chat<'_> {
                         // This also drops what was typed to steer it.
                         self.agent.cancel().await.ok();
                     }
-                    true => return None,
+                    true => return Break(()),
                 },
             }
         }
@@ -227,11 +239,11 @@ impl Chat<'_> {
 
     async fn decide(&mut self, ask: &Ask) -> Result<Option<Answer>, Exit> {
         self.display.ask(ask);
-        let is_approval = ask.kind == AskKind::Approval;
+        let is_approval = ask.to_approve().is_some();
         let question = if is_approval { "Allow? y, n, or why not: " } else { "Your answer: " };
         let Line::Text(line) = self.editor.answer(question).await? else { return Ok(None) };
         Ok(Some(match &*line.trim().to_lowercase() {
-            _ if !is_approval => Answer::reply(user(), line),
+            _ if !is_approval => Answer::reply(user(), chosen(ask, line)),
             "y" | "yes" => Answer::approve(user()),
             "" | "n" | "no" => Answer::reject(user(), "the user said no"),
             _ => Answer::reject(user(), line),

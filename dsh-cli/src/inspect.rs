@@ -1,13 +1,11 @@
 //! `dsh config` and `dsh plugins`.
 
-use std::sync::Arc;
-
 use dsh_core::Harness;
-use dsh_core::cordis::loader::{Row, dump};
+use dsh_core::cordis::loader::dump;
 
 use crate::args::{Config, View};
 use crate::exit::Exit;
-use crate::profile::Profile;
+use crate::profile::{Profile, flattened};
 use crate::terminal::{note, print};
 
 pub(crate) fn config(
@@ -29,13 +27,9 @@ pub(crate) fn config(
     }
 }
 
-fn all(rows: &[Arc<Row>]) -> Vec<Arc<Row>> {
-    rows.iter().flat_map(|row| [vec![row.clone()], all(row.rows())].concat()).collect()
-}
-
 /// It is shown before anything starts, since that may fail.
 fn show_row(profile: &Profile, id: &str) -> Result<(), Exit> {
-    let rows = all(&profile.catalogue.compose(&profile.source)?);
+    let rows = flattened(&profile.catalogue.compose(&profile.source)?);
     match rows.iter().min_by_key(|row| strsim::osa_distance(row.id(), id)) {
         Some(row) if row.id() == id => print(dump(std::slice::from_ref(row)).trim_end()),
         nearest => Err(Exit::usage(format_args!(

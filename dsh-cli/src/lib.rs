@@ -24,6 +24,7 @@ mod run;
 mod sessions;
 mod slash;
 mod terminal;
+mod turns;
 
 use std::process::ExitCode;
 

@@ -1,9 +1,11 @@
 //! From the layers of config to a running harness.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use dsh_core::config::{Catalogue, Source};
 use dsh_core::cordis::Stage;
+use dsh_core::cordis::loader::Row;
 use dsh_core::prelude::*;
 use dsh_core::sandbox::{Access, protect};
 
@@ -31,6 +33,8 @@ fn catalogue(home: &Home) -> Result<Catalogue, Exit> {
     let credentials = home.path().join("credentials");
     let value = |name| match name {
         "SESSIONS" => serde_json::to_string(&home.path().join("sessions")),
+        "HOME" => serde_json::to_string(home.path()),
+        "RECALL" => serde_json::to_string(&home.path().join("recall.db")),
         "CREDENTIALS" => serde_json::to_string(&credentials),
         "NO_CREDENTIALS" => serde_json::to_string(&!credentials.exists()),
         _ => serde_json::to_string(DEFAULT_MODEL),
@@ -51,6 +55,45 @@ fn catalogue(home: &Home) -> Result<Catalogue, Exit> {
         .bundle("interactive", include_str!("bundles/interactive.yml")))
 }
 
+/// The trust is in this folder, and not in another that a patch makes the workspace.
+fn of_trusted(project: &Path) -> serde_json::Value {
+    let is_here =
+        json!({ "__jsExpr": format!("ctx.fs.workspace === {}", json!(project.to_string_lossy())) });
+    json!([
+        { "id": "hooks", "inject": ["fs"], "config": { "user": true, "project": is_here } },
+        { "id": "standard", "insert": [{ "id": "project-mcp", "name": "mcp_file", "config": { "path": project.join(".mcp.json").to_string_lossy() } }] },
+    ])
+}
+
+/// The files of `project` that would count if it were trusted.
+fn untrusted(project: &Path) -> Vec<&'static str> {
+    let read = |name: &&str| {
+        Some(project.join(name))
+            .filter(|it| it.is_file())
+            .and_then(|it| std::fs::read_to_string(it).ok())
+    };
+    let settings = [
+        ".claude/settings.json",
+        ".claude/settings.local.json",
+        ".codex/config.toml",
+        ".codex/hooks.json",
+    ];
+    // In the home, those are the user's own.
+    let is_home = std::env::home_dir().is_some_and(|home| home == project);
+    let with_hooks = settings
+        .into_iter()
+        .filter(|name| !is_home && read(name).is_some_and(|text| text.contains("hooks")));
+    [".dsh/patch.yml", ".mcp.json"]
+        .into_iter()
+        .filter(|name| project.join(name).is_file())
+        .chain(with_hooks)
+        .collect()
+}
+
+pub(crate) fn flattened(rows: &[Arc<Row>]) -> Vec<Arc<Row>> {
+    rows.iter().flat_map(|row| [vec![row.clone()], flattened(row.rows())].concat()).collect()
+}
+
 impl Profile {
     /// `front` is the bundle of the command that runs, which a profile can replace.
     pub(crate) fn new(
@@ -59,7 +102,9 @@ impl Profile {
         layers: &Layers,
         front: &str,
     ) -> Result<Self, Exit> {
-        let mut bundles = [vec!["core".into(), "base".into()], program.bundles].concat();
+        let mut bundles =
+            [["core", "standard", "minimal", "base"].map(String::from).into(), program.bundles]
+                .concat();
         let folder = layers
             .profile
             .as_ref()
@@ -84,19 +129,21 @@ impl Profile {
         let first = bundles.iter().enumerate().filter(|(at, name)| !bundles[..*at].contains(name));
         let mut source = first.fold(Source::empty(), |source, (_, name)| source.bundle(name));
 
-        source = folder
-            .iter()
-            .fold(source, |source, folder| source.optional_patch_file(folder.join("patch.yml")));
-        source = source.optional_patch_file(home.path().join("patch.yml"));
         let project = std::env::current_dir()?;
-        let own = project.join(".dsh/patch.yml");
-        if home.trusts(&project) {
-            source = source.optional_patch_file(own);
-        } else if own.exists() {
-            note(
-                "This folder's .dsh/patch.yml is not used. It can run any program; if you trust it, run `dsh trust`.",
-            );
+        let is_trusted = home.trusts(&project);
+        if is_trusted {
+            source = source.patch("dsh trust", of_trusted(&project).to_string());
+        } else if let unused @ [_, ..] = &untrusted(&project)[..] {
+            note(&format!(
+                "Not used: {}. Such files can run any program; if you trust this folder, run `dsh trust`.",
+                unused.join(", ")
+            ));
         }
+        let patches =
+            folder.iter().map(PathBuf::as_path).chain([home.path()]).map(|it| it.join("patch.yml"));
+        source = patches
+            .chain(is_trusted.then(|| project.join(".dsh/patch.yml")))
+            .fold(source, Source::optional_patch_file);
         source = layers.patch.iter().fold(source, Source::patch_file);
         Ok(Self {
             catalogue: catalogue(home)?.and(program.catalogue),
@@ -121,18 +168,29 @@ impl Profile {
         self
     }
 
-    /// Without the rows that reading sessions doesn't need, which may be slow or broken.
-    pub(crate) fn only_store(mut self) -> Result<Self, Exit> {
+    /// Without the rows that reading or deleting sessions doesn't need, which may be slow or broken.
+    pub(crate) fn only_store(self) -> Result<Self, Exit> {
         let rows = self.catalogue.compose(&self.source)?;
-        let (stores, others): (Vec<_>, Vec<_>) =
-            rows.iter().partition(|row| row.name().ends_with("_store"));
-        if stores.iter().any(|row| row.is_unconditional()) {
-            let patches = json!(Vec::from_iter(
-                others.iter().map(|row| json!({ "id": row.id(), "disabled": true }))
-            ));
-            self.source = self.source.patch("only the store", patches.to_string());
+        let is_store = |row: &Row| row.name().ends_with("_store");
+        let is_known = rows.iter().any(|row| is_store(row) && row.is_unconditional());
+        Ok(self.without(
+            rows.into_iter()
+                .filter(|row| is_known && !is_store(row) && row.name() != "sqlite_recall"),
+        ))
+    }
+
+    pub(crate) fn without_hooks(self) -> Result<Self, Exit> {
+        let rows = flattened(&self.catalogue.compose(&self.source)?);
+        Ok(self.without(rows.into_iter().filter(|row| row.name() == "hooks")))
+    }
+
+    fn without(self, rows: impl Iterator<Item = Arc<Row>>) -> Self {
+        Self {
+            source: rows.fold(self.source, |source, row| {
+                source.update_row(row.id(), json!({ "disabled": true }))
+            }),
+            ..self
         }
-        Ok(self)
     }
 
     /// Runs `work`, and then shuts down, however that went.
@@ -146,7 +204,9 @@ impl Profile {
             protect(&ctx, home, Access::Hidden);
             // One of them may lie in this workspace.
             for folder in trusted {
-                protect(&ctx, folder.join(".dsh"), Access::Read);
+                for name in [".dsh", ".claude", ".codex", ".mcp.json"] {
+                    protect(&ctx, folder.join(name), Access::Read);
+                }
             }
             Ok(())
         };

@@ -4,14 +4,17 @@ use std::io::{IsTerminal, Read};
 use std::path::Path;
 
 use dsh_core::prelude::*;
+use dsh_core::session::event::Ask;
 use dsh_core::session::{ErrorCode, Failure};
+use dsh_tools::goals::{self, Phase};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::agent::{open_agent, stored};
 use crate::args;
 use crate::exit::Exit;
 use crate::profile::Profile;
-use crate::terminal::{Display, print};
+use crate::terminal::{Display, options, print};
+use crate::turns::Shown;
 
 const MAX_INPUT_BYTES: u64 = 16 << 20;
 
@@ -30,76 +33,110 @@ fn piped() -> Result<String, Exit> {
 
 pub(crate) async fn run(
     profile: Profile,
-    args::Run { prompt, json, agent: options }: args::Run,
+    args::Run { prompt, json, agent: chosen }: args::Run,
 ) -> Result<(), Exit> {
     let parts = prompt.into_iter().chain([piped()?]).filter(|part| !part.trim().is_empty());
     let prompt = Vec::from_iter(parts).join("\n\n");
     let no_prompt = || Exit::usage("give a prompt, or the `--session` of an unfinished turn");
     let work = async |harness: &Harness| {
         if prompt.is_empty() {
-            stored(harness, &options).await?.ok_or_else(no_prompt)?;
+            stored(harness, &chosen).await?.ok_or_else(no_prompt)?;
         }
-        let agent = open_agent(harness, &profile.setting, &options).await?;
+        let agent = open_agent(harness, &profile.setting, &chosen).await?;
         let run = if prompt.is_empty() { agent.proceed() } else { agent.run(prompt) };
         finish(&profile.home, &agent, run, json).await
     };
     profile.with_harness(work).await
 }
 
-/// Shows `run` on stderr or as JSON, and then prints its answer. Ctrl-C cancels the turn; SIGTERM leaves it to be continued.
+/// Shows `run` and the turns that it leads to on stderr or as JSON, and then prints the last answer. Ctrl-C cancels them;
+/// SIGTERM leaves them to be continued.
 pub(crate) async fn finish(
     home: &Path,
-    agent: &Agent,
-    mut run: Run,
+    agent: &LocalAgent,
+    first: Run,
     json: bool,
 ) -> Result<(), Exit> {
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let (mut display, mut cancelled) = (Display::progress(), false);
+    let (mut display, mut cancelled, mut shown) =
+        (Display::progress(), false, Shown::so_far(agent));
     if json {
         print(&json!({ "type": "session", "id": agent.id() }).to_string())?;
     } else {
         display.aside(&format!("session {}", agent.id()));
     }
-    loop {
+    let stopped = || Exit::failed("the turn was cancelled");
+    let (mut run, goal_before) = (first, goals::of(agent));
+    let outcome = loop {
         tokio::select! {
             event = run.next() => match event {
                 Some(event) if json => print(&serde_json::to_string(&event)?)?,
                 Some(event) => display.show(&event),
-                None => break,
+                None => {
+                    shown.note(agent, &run);
+                    let outcome = run.await.map_err(|failure| explain(home, failure))?;
+                    let next = tokio::select! {
+                        next = shown.wait_while_busy(agent), if outcome.is_completed() => next,
+                        () = std::future::ready(()), if !outcome.is_completed() => None,
+                        _ = interrupt.recv() => return agent.cancel().await.map_err(Exit::from).and(Err(stopped())),
+                        _ = terminate.recv() => return Err(paused(agent)),
+                    };
+                    let Some(next) = next else { break outcome };
+                    display.aside(outcome.text().trim_end());
+                    run = next;
+                }
             },
             _ = interrupt.recv() => match std::mem::replace(&mut cancelled, true) {
                 false => run.cancel(),
-                true => return Err(Exit::failed("the turn was cancelled")),
+                true => return Err(stopped()),
             },
             _ = terminate.recv() => {
                 let agent = agent.clone();
                 tokio::spawn(async move { agent.pause().await });
             }
         }
-    }
-    let outcome = run.await.map_err(|failure| explain(home, failure))?;
+    };
     if !json && outcome.reason != EndReason::Waiting && !outcome.text().is_empty() {
         print(outcome.text().trim_end_matches('\n'))?;
     }
-    verdict(agent, &outcome)
+    verdict(agent, &outcome)?;
+    // Only one that this run has worked on.
+    match goals::of(agent).filter(|goal| Some(goal) != goal_before.as_ref()) {
+        Some(goal) if matches!(goal.phase, Phase::Blocked | Phase::OutOfBudget) => {
+            Err(Exit::failed(format_args!(
+                "the goal was not met: {}",
+                goal.blocked_reason.as_deref().unwrap_or("it is out of rounds")
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn paused(agent: &Agent) -> Exit {
+    Exit::failed(format_args!("the turn is paused; go on with `dsh run --session {}`", agent.id()))
 }
 
 pub(crate) fn verdict(agent: &Agent, outcome: &Outcome) -> Result<(), Exit> {
     let id = agent.id();
     Err(match &outcome.reason {
         EndReason::Completed => return Ok(()),
-        EndReason::Waiting if outcome.asks.is_empty() => {
-            Exit::failed(format_args!("the turn is paused; go on with `dsh run --session {id}`"))
-        }
+        EndReason::Waiting if outcome.asks.is_empty() => paused(agent),
         EndReason::Waiting => {
-            let asks = outcome
-                .asks
-                .iter()
-                .map(|ask| format!("  {} {}\n  {}\n", ask.call.name, ask.call.arguments, ask.text));
-            let asks = String::from_iter(asks);
+            let line = |ask: &Ask| match ask.to_approve() {
+                Some(call) => {
+                    format!("approval of\n  {} {}\n  {}\n", call.name, call.arguments, ask.text)
+                }
+                None => format!("an answer to\n  {}\n{}", ask.text, options(ask)),
+            };
+            let asks = Vec::from_iter(outcome.asks.iter().map(line)).join("and ");
+            let reply = if outcome.asks.iter().any(|it| it.to_approve().is_none()) {
+                " --reply TEXT"
+            } else {
+                ""
+            };
             Exit::waiting(format_args!(
-                "it waits for approval of\n{asks}Run `dsh sessions approve {id}`, with `--reject REASON` to refuse."
+                "it waits for {asks}Run `dsh sessions approve {id}{reply}`, or with `--reject REASON` to refuse."
             ))
         }
         EndReason::Cancelled { .. } => Exit::failed("the turn was cancelled"),

@@ -4,9 +4,11 @@ use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use dsh_core::prelude::*;
-use dsh_core::session::event::AskKind;
+use dsh_core::session::event::Ask;
 use dsh_core::session::store::{Filter, SessionInfo};
-use dsh_core::session::{Block, Log, LogEvent, RequestId, SessionHeader, SessionId, import};
+use dsh_core::session::{
+    Block, CustomEvent, Log, LogEvent, RequestId, SessionHeader, SessionId, import,
+};
 use dsh_core::testing::Replay;
 
 use crate::agent::{Setting, like, open_agent};
@@ -21,13 +23,13 @@ pub(crate) async fn sessions(mut profile: Profile, command: Sessions) -> Result<
     if let Sessions::Approve { id, base_url, .. } = &command {
         (options.session, options.base_url) = (Some(id.clone()), base_url.clone());
         profile = profile.for_agent(&options);
+    } else if let Sessions::Replay { hooks: false, .. } = command {
+        profile = profile.without_hooks()?;
     } else if !matches!(command, Sessions::Fork { .. } | Sessions::Replay { .. }) {
         profile = profile.only_store()?;
     }
     let work = async |harness: &Harness| match command {
-        Sessions::List { limit } => {
-            stored(harness, limit).await?.iter().try_for_each(|it| print(&describe(it)))
-        }
+        Sessions::List { limit } => list(harness, limit).await,
         Sessions::Show { id, step: None } => transcript(&harness.read_session(id).await?),
         Sessions::Show { id, step: Some(step) } => request(&harness.read_session(id).await?, step),
         Sessions::Messages { id } => print(&serde_json::to_string(&Vec::from_iter(
@@ -35,26 +37,22 @@ pub(crate) async fn sessions(mut profile: Profile, command: Sessions) -> Result<
         ))?),
         Sessions::Search { text } => search(harness, &text.to_lowercase()).await,
         Sessions::Fork { id, at } => fork(harness, &profile.setting, &id, at).await,
-        Sessions::Approve { id, ask, reject, .. } => {
-            let log = harness.read_session(&id).await?;
-            let open = log.asks().filter(|it| it.kind == AskKind::Approval);
-            let chosen = Vec::from_iter(
-                open.filter(|it| ask.as_ref().is_none_or(|ask| it.id.as_str() == ask)),
-            );
-            let [ask] = chosen[..] else {
-                let all = Vec::from_iter(log.asks().map(|it| it.id.as_str()));
-                return Err(Exit::usage(match &all[..] {
-                    [] => format!("`{id}` waits for no approval"),
-                    _ => format!("choose an approval with `--ask`, from {all:?}"),
-                }));
+        Sessions::Approve { id, ask, reject, reply, .. } => {
+            let (log, by) = (harness.read_session(&id).await?, crate::chat::user());
+            let ask = choose(&log, ask.as_deref())?;
+            let answer = match (reject, reply, ask.to_approve()) {
+                (Some(why), ..) => Answer::reject(by, why),
+                (_, Some(text), None) => Answer::reply(by, crate::terminal::chosen(ask, text)),
+                (_, None, Some(_)) => Answer::approve(by),
+                (.., None) => {
+                    return Err(Exit::usage("it has a question; answer with `--reply TEXT`"));
+                }
+                _ => return Err(Exit::usage("it waits for an approval; leave out `--reply`")),
             };
-            let (agent, by) =
-                (open_agent(harness, &profile.setting, &options).await?, crate::chat::user());
-            let answer =
-                reject.map_or_else(|| Answer::approve(&by), |why| Answer::reject(&by, why));
+            let agent = open_agent(harness, &profile.setting, &options).await?;
             crate::run::finish(&profile.home, &agent, agent.answer(&ask.id, answer), false).await
         }
-        Sessions::Replay { id } => replay(harness, &id).await,
+        Sessions::Replay { id, hooks } => replay(harness, &id, hooks).await,
         Sessions::Verify { ids } => verify(harness, ids).await,
         Sessions::Export { file, .. } if file.exists() => {
             Err(Exit::usage(format_args!("{} exists already", file.display())))
@@ -66,19 +64,45 @@ pub(crate) async fn sessions(mut profile: Profile, command: Sessions) -> Result<
     profile.with_harness(work).await
 }
 
-async fn stored(harness: &Harness, limit: usize) -> Result<Vec<SessionInfo>, Exit> {
+fn choose<'a>(log: &'a Log, wanted: Option<&str>) -> Result<&'a Ask, Exit> {
+    let all = Vec::from_iter(log.asks().map(|it| it.id.as_str()));
+    match Vec::from_iter(log.asks().filter(|it| wanted.is_none_or(|id| it.id.as_str() == id)))[..] {
+        [ask] => Ok(ask),
+        _ if all.is_empty() => {
+            Err(Exit::usage(format_args!("`{}` waits for no approval", log.header().id)))
+        }
+        _ => Err(Exit::usage(format_args!("choose one with `--ask`, from {all:?}"))),
+    }
+}
+
+async fn stored(
+    harness: &Harness,
+    limit: usize,
+    is_wanted: fn(&SessionInfo) -> bool,
+) -> Result<Vec<SessionInfo>, Exit> {
     let (mut all, mut after) = (Vec::new(), None);
     while all.len() < limit {
-        let page = harness
-            .list_sessions(Filter::all().after(after).limit((limit - all.len()).min(500)))
-            .await?;
-        all.extend(page.sessions);
+        let page =
+            harness.list_sessions(Filter::all().after(after).limit(limit.clamp(50, 500))).await?;
+        all.extend(page.sessions.into_iter().filter(is_wanted).take(limit - all.len()));
         after = page.next;
         if after.is_none() {
             break;
         }
     }
     Ok(all)
+}
+
+async fn list(harness: &Harness, limit: usize) -> Result<(), Exit> {
+    for info in stored(harness, limit, |it| it.header.subagent.is_none()).await? {
+        let title = harness
+            .read_session(&info.header.id)
+            .await
+            .ok()
+            .and_then(|log| dsh_tools::titles::of(&log));
+        print(&format!("{}\t{}", describe(&info), title.unwrap_or_default()))?;
+    }
+    Ok(())
 }
 
 fn describe(info: &SessionInfo) -> String {
@@ -136,8 +160,13 @@ fn transcript(log: &Log) -> Result<(), Exit> {
     for ask in log.asks() {
         print(&format!(
             "It waits for an answer to {}, about `{}`: {}",
-            ask.id, ask.call.name, ask.text
+            ask.id,
+            ask.to_approve().unwrap_or(&ask.call).name,
+            ask.text
         ))?;
+    }
+    for id in dsh_core::subagent::sessions_of(log) {
+        print(&format!("It has started the subagent {id}."))?;
     }
     print(&figures(&usage_of(log)))
 }
@@ -167,7 +196,7 @@ fn request(log: &Log, step: usize) -> Result<(), Exit> {
 
 async fn search(harness: &Harness, wanted: &str) -> Result<(), Exit> {
     let mut any = false;
-    for info in stored(harness, usize::MAX).await? {
+    for info in stored(harness, usize::MAX, |_| true).await? {
         let read = harness.read_session(&info.header.id).await;
         let Ok(log) = read.inspect_err(|error| note(&format!("dsh: {error}"))) else { continue };
         for (seq, message) in messages(&log) {
@@ -191,8 +220,13 @@ async fn fork(harness: &Harness, setting: &Setting, id: &str, at: Option<u64>) -
     print(builder.create().await?.id().as_str())
 }
 
-async fn replay(harness: &Harness, id: &str) -> Result<(), Exit> {
+async fn replay(harness: &Harness, id: &str, with_hooks: bool) -> Result<(), Exit> {
     let (log, folder) = (harness.export_session(id).await?, tempfile::tempdir()?);
+    if !with_hooks && log.records().any(|it| it.event.kind() == dsh_tools::HookRan::TYPE) {
+        return Err(Exit::usage(
+            "hooks ran in this session, and would again; if they may, add `--hooks`",
+        ));
+    }
     let file = folder.path().join("session.jsonl");
     log.write_jsonl(&file)?;
     let agent = like(harness, &log).create().await?;
@@ -213,8 +247,11 @@ async fn replay(harness: &Harness, id: &str) -> Result<(), Exit> {
 /// Reading a log checks each event against all before it.
 async fn verify(harness: &Harness, mut ids: Vec<String>) -> Result<(), Exit> {
     if ids.is_empty() {
-        ids =
-            stored(harness, usize::MAX).await?.iter().map(|it| it.header.id.to_string()).collect();
+        ids = stored(harness, usize::MAX, |_| true)
+            .await?
+            .iter()
+            .map(|it| it.header.id.to_string())
+            .collect();
     }
     let mut failed = 0;
     for id in &ids {

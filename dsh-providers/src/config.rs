@@ -18,7 +18,9 @@ pub fn catalogue() -> Catalogue {
         .factory("provider", provider)
         .factory("credentials_file", |it: File| crate::credentials_file(it.path.0));
     #[cfg(feature = "sqlite")]
-    let all = all.factory("sqlite_store", |it: File| crate::sqlite_store(it.path.0));
+    let all = all
+        .factory("sqlite_store", |it: File| crate::sqlite_store(it.path.0))
+        .factory("sqlite_recall", |it: File| crate::sqlite_recall(it.path.0));
     #[cfg(feature = "postgres")]
     let all = all.factory("postgres_store", |it: Server| crate::postgres_store(it.url));
     #[cfg(feature = "local")]
@@ -32,7 +34,9 @@ pub fn catalogue() -> Catalogue {
     #[cfg(feature = "lsp")]
     let all = all.factory("language_servers", language_servers);
     #[cfg(feature = "mcp")]
-    let all = all.factory("mcp", mcp);
+    let all = all.factory("mcp", mcp).factory("mcp_file", |it: McpFile| crate::mcp_file(it.path));
+    #[cfg(feature = "acp")]
+    let all = all.factory("acp_agent", acp);
     #[cfg(feature = "web")]
     let all = all
         .factory("http_fetch", fetch)
@@ -207,6 +211,45 @@ struct Mcp {
     timeout_seconds: Option<u32>,
     #[serde(default)]
     optional: bool,
+}
+
+#[cfg(feature = "mcp")]
+#[derive(Deserialize, JsonSchema)]
+struct McpFile {
+    /// From the workspace, such as `.mcp.json`.
+    path: PathBuf,
+}
+
+#[cfg(feature = "acp")]
+#[derive(Deserialize, JsonSchema)]
+struct Acp {
+    /// What the model gives `subagent` as its `provider`.
+    name: String,
+    /// What the model is told of it.
+    description: String,
+    command: String,
+    #[serde(default)]
+    args: Vec<String>,
+    /// Variables.
+    #[serde(default)]
+    set: BTreeMap<String, String>,
+    /// The same, each to the credential with this name.
+    #[serde(default)]
+    set_secret: BTreeMap<String, String>,
+}
+
+#[cfg(feature = "acp")]
+fn acp(it: Acp) -> dsh_core::cordis::BoxPlugin {
+    let agent = it
+        .set
+        .into_iter()
+        .fold(crate::AcpAgent::new(it.command, it.args), |agent, (name, value)| {
+            agent.env(name, value)
+        });
+    it.set_secret
+        .into_iter()
+        .fold(agent, |agent, (name, key)| agent.secret(name, key))
+        .plugin(it.name, it.description)
 }
 
 #[cfg(feature = "mcp")]

@@ -27,6 +27,8 @@
 //! # Ok(()) }
 //! ```
 
+#[cfg(feature = "acp")]
+mod acp;
 #[cfg(feature = "loader")]
 pub mod config;
 mod credentials;
@@ -36,6 +38,8 @@ mod lsp;
 #[cfg(feature = "mcp")]
 mod mcp;
 mod provider;
+#[cfg(feature = "sqlite")]
+mod recall;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 mod store;
 #[cfg(feature = "web")]
@@ -44,12 +48,16 @@ mod wire;
 #[cfg(feature = "memory-fs")]
 mod world;
 
+#[cfg(feature = "acp")]
+pub use acp::{AcpAgent, AcpPrompted};
 pub use credentials::credentials_file;
 #[cfg(feature = "lsp")]
 pub use lsp::*;
 #[cfg(feature = "mcp")]
-pub use mcp::McpServer;
+pub use mcp::{McpServer, mcp_file};
 pub use provider::{Provider, catalogue, models};
+#[cfg(feature = "sqlite")]
+pub use recall::sqlite_recall;
 /// For [`Provider::http_client`].
 pub use reqwest;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]

@@ -27,27 +27,52 @@
 mod approval;
 mod context;
 pub mod files;
+pub mod goals;
+#[cfg(feature = "hooks")]
+mod hooks;
+mod instructions;
 mod jobs;
 mod lsp;
+pub mod plan;
 mod presets;
+mod project;
+mod questions;
+mod recall;
+pub mod schedule;
 mod search;
 mod shell;
+mod skills;
+pub mod subagents;
 mod terminal;
+pub mod titles;
+pub mod todos;
 mod web;
 
-pub use context::sandbox_context;
+pub use context::{TimeContext, TmuxContext, repeat_reminder, sandbox_context};
 use dsh_core::prelude::*;
-use dsh_core::session::{ErrorCode, Failure};
+use dsh_core::session::{CustomEvent, ErrorCode, Failure, LogEvent};
 use dsh_core::tool::Tools;
 pub use files::{editor_tool, file_tools};
+pub use goals::goal_tools;
+#[cfg(feature = "hooks")]
+pub use hooks::{HookRan, Hooks};
+pub use instructions::Instructions;
 pub use jobs::job_tools;
 pub use lsp::lsp_tool;
+pub use plan::plan_mode;
 #[cfg(feature = "loader")]
 pub use presets::catalogue;
 pub use presets::{minimal, standard};
+pub use questions::question_tool;
+pub use recall::Recall;
+pub use schedule::schedule_tools;
 pub use search::search_tools;
 pub use shell::{persistent_shell_tool, shell_tool};
+pub use skills::Skills;
+pub use subagents::{agent_tool, subagent_tools, typed_agent_tool};
 pub use terminal::terminal_tools;
+pub use titles::Titles;
+pub use todos::todo_tool;
 pub use web::{web_fetch_tool, web_search_tool};
 
 /// Plugin: what an agent needs to work on code. It mounts [`file_tools`], [`search_tools`], [`shell_tool`],
@@ -64,6 +89,11 @@ pub async fn coding_tools(ctx: Context) -> Result<()> {
 
 fn register(ctx: &Context, tools: &Tools, all: impl IntoIterator<Item = Tool>) -> Result<()> {
     all.into_iter().try_for_each(|tool| Ok(tools.register(ctx, tool).map(drop)?))
+}
+
+/// Appends a plugin's event during a turn, which stores it with the rest.
+fn note(agent: &LocalAgent, event: &impl CustomEvent) -> Result<()> {
+    Ok(agent.session().append(LogEvent::custom(event)?).map(drop)?)
 }
 
 fn invalid(why: impl std::fmt::Display) -> Error {

@@ -1,5 +1,6 @@
 //! Data that knows where it was written.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -63,9 +64,12 @@ impl Node {
             Value::Array(items) => {
                 Data::List(items.iter().map(|it| Self::of_value(place, it)).collect())
             }
-            Value::Object(fields) => Data::Map(
-                fields.iter().map(|(name, it)| (name.clone(), Self::of_value(place, it))).collect(),
-            ),
+            Value::Object(fields) => {
+                let sorted = BTreeMap::from_iter(fields).into_iter();
+                Data::Map(
+                    sorted.map(|(name, it)| (name.clone(), Self::of_value(place, it))).collect(),
+                )
+            }
             scalar => Data::Scalar(scalar.clone()),
         };
         Self { place: place.clone(), data }

@@ -2,18 +2,20 @@
   disabled: true
 - insert:
   - { id: sessions, name: jsonl_store, config: { folder: $SESSIONS } }
+  - { id: recall-index, name: sqlite_recall, config: { path: $RECALL } }
   - { id: credentials, name: credentials_file, config: { path: $CREDENTIALS }, disabled: $NO_CREDENTIALS }
   - { id: models, name: models }
   - { id: world, name: local_world, config: { workspace: . } }
   - { id: policy, name: sandbox_policy, config: { mode: workspace-write } }
+  - { id: hooks, name: hooks, config: { user: true } }
   - { id: commands, name: commands }
-  - id: standard
-    name: cordis:scope
-    config:
-    - { id: standard-preset, name: standard, config: { model: $MODEL } }
-    - { id: fetch, name: http_fetch }
-    - { id: fetch-tool, name: web_fetch_tool }
-  - id: minimal
-    name: cordis:scope
-    config:
-    - { id: minimal-preset, name: minimal, config: { model: $MODEL } }
+- { id: standard-preset, config: { model: $MODEL } }
+- { id: minimal-preset, config: { model: $MODEL } }
+- { id: instructions, config: { folders: [ $HOME ] } }
+- id: standard
+  insert:
+  - { id: fetch, name: http_fetch }
+  - { id: fetch-tool, name: web_fetch_tool }
+  - { id: recall, name: recall }
+  - { id: time, name: time_context, disabled: true }
+  - { id: tmux, name: tmux_context, disabled: true }

@@ -8,7 +8,7 @@ use dsh_core::session::{ErrorCode, ToolCall, Usage};
 use serde_json::Value;
 
 use super::markdown::Markdown;
-use super::{Palette, Style};
+use super::{Palette, Style, inert, options};
 
 const RESULT_LINES: usize = 6;
 const DIFF_LINES: usize = 60;
@@ -20,6 +20,7 @@ pub(crate) struct Display {
     markdown: Markdown,
     at_line_start: bool,
     is_reasoning: bool,
+    follows_call: bool,
 }
 
 impl Display {
@@ -29,7 +30,14 @@ impl Display {
 
     pub(crate) fn progress() -> Self {
         let (palette, markdown) = (Palette::of(&io::stderr()), Markdown::default());
-        Self { is_chat: false, palette, markdown, at_line_start: true, is_reasoning: false }
+        Self {
+            is_chat: false,
+            palette,
+            markdown,
+            at_line_start: true,
+            is_reasoning: false,
+            follows_call: false,
+        }
     }
 
     pub(crate) fn show(&mut self, event: &RunEvent) {
@@ -37,6 +45,9 @@ impl Display {
             RunEvent::Text { text } | RunEvent::Reasoning { text }
                 if self.is_chat && !text.is_empty() =>
             {
+                if std::mem::take(&mut self.follows_call) {
+                    self.write("\n");
+                }
                 let is_reasoning = matches!(event, RunEvent::Reasoning { .. });
                 if std::mem::replace(&mut self.is_reasoning, is_reasoning) != is_reasoning {
                     self.end_line();
@@ -52,13 +63,22 @@ impl Display {
             RunEvent::Retracted { failure } if failure.code != ErrorCode::Cancelled => {
                 self.line(Style::Yellow, &format!("! The request failed: {failure}"))
             }
-            RunEvent::ToolCall(call) => self.line(Style::Bold, &format!("● {}", summary(call))),
+            RunEvent::ToolCall(call) => {
+                self.follows_call = true;
+                self.line(Style::Bold, &format!("● {}", summary(call)));
+            }
             RunEvent::ToolResult { meta, .. } if let Some(diff) = meta["diff"].as_str() => {
                 self.excerpt(diff.lines().skip(2), DIFF_LINES, |line| match line.chars().next() {
                     Some('+') => Style::Green,
                     Some('-') => Style::Red,
                     _ => Style::Dim,
                 });
+            }
+            RunEvent::ToolResult { meta, .. } if let Some(text) = meta["display"].as_str() => {
+                self.excerpt(text.lines(), DIFF_LINES, |_| Style::Plain);
+            }
+            RunEvent::ToolProgress(progress) => {
+                self.line(Style::Dim, &format!("  {}", cut(&progress.text)))
             }
             RunEvent::ToolResult { result, .. } => {
                 let style = if result.is_error { Style::Red } else { Style::Dim };
@@ -70,8 +90,12 @@ impl Display {
 
     /// Nothing of it is left out, since all of it is what gets approved.
     pub(crate) fn ask(&mut self, ask: &Ask) {
-        self.line(Style::Yellow, &format!("? {}: {}", ask.call.name, ask.text));
-        let arguments = serde_json::from_str::<Value>(&ask.call.arguments).unwrap_or_default();
+        let Some(call) = ask.to_approve() else {
+            self.line(Style::Yellow, &format!("? {}", ask.text));
+            return self.write(&inert(&options(ask)));
+        };
+        self.line(Style::Yellow, &format!("? {}: {}", call.name, ask.text));
+        let arguments = serde_json::from_str::<Value>(&call.arguments).unwrap_or_default();
         for (name, value) in arguments.as_object().into_iter().flatten() {
             let value = value.as_str().map_or_else(|| value.to_string(), String::from);
             let style = match name.as_str() {
@@ -135,10 +159,29 @@ fn cut(text: &str) -> String {
 
 fn summary(call: &ToolCall) -> String {
     let arguments = serde_json::from_str::<Value>(&call.arguments).unwrap_or_default();
-    let telling = ["command", "pattern", "file_path", "path", "url"]
-        .into_iter()
-        .find_map(|name| arguments[name].as_str());
-    format!("{:.100} {}", call.name, cut(telling.unwrap_or(&call.arguments)))
+    let telling = [
+        "command",
+        "pattern",
+        "file_path",
+        "path",
+        "url",
+        "query",
+        "name",
+        "description",
+        "objective",
+        "prompt",
+        "subagent_id",
+        "action",
+    ]
+    .into_iter()
+    .find_map(|name| arguments[name].as_str());
+    // These are shown in full next.
+    let is_shown = ["todos", "questions", "plan"].iter().any(|name| !arguments[name].is_null());
+    format!(
+        "{:.100} {}",
+        call.name,
+        cut(telling.unwrap_or(if is_shown { "" } else { &call.arguments }))
+    )
 }
 
 /// Such as "1200 tokens in (800 cached), 30 out, $0.0004".

@@ -1,15 +1,23 @@
 //! Reading what a person types.
 
-use std::io;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::termios::{OptionalActions, QueueSelector, Termios};
+use rustix::termios::{InputModes, LocalModes, OptionalActions, QueueSelector, Termios};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 use crate::exit::Exit;
+
+const PROMPT: &str = "> ";
+const CLEAR_LINE: &str = "\r\x1b[K";
+/// Bracketed paste.
+const PASTE_ON: &str = "\x1b[?2004h";
+const PASTE_OFF: &str = "\x1b[?2004l";
 
 pub(crate) enum Line {
     Text(String),
@@ -28,12 +36,21 @@ pub(crate) struct Editor {
 
 impl Drop for Editor {
     fn drop(&mut self) {
-        rustix::termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.modes).ok();
+        self.restore();
         if self.inner.is_none() {
-            // The end of bracketed paste.
-            io::Write::write_all(&mut io::stdout(), b"\x1b[?2004l\n").ok();
+            show("\n");
         }
     }
+}
+
+/// Whether the terminal edits the line itself.
+fn is_dumb() -> bool {
+    std::env::var("TERM").is_ok_and(|it| ["dumb", "cons25", "emacs"].contains(&&*it.to_lowercase()))
+}
+
+fn show(text: &str) {
+    let mut output = io::stdout();
+    output.write_all(text.as_bytes()).and_then(|()| output.flush()).ok();
 }
 
 impl Editor {
@@ -50,8 +67,43 @@ impl Editor {
         })
     }
 
+    /// Shows the prompt until a key is pressed, for `prompt` to read, or `other` is done. The editor itself can't be
+    /// interrupted.
+    pub(crate) async fn idle<T>(
+        &mut self,
+        other: impl Future<Output = T>,
+    ) -> Result<Option<T>, Exit> {
+        if is_dumb() {
+            return Ok(None);
+        }
+        let mut raw = self.modes.clone();
+        raw.local_modes -= LocalModes::ICANON | LocalModes::ECHO | LocalModes::ISIG;
+        raw.input_modes -= InputModes::ICRNL;
+        rustix::termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)
+            .map_err(Exit::failed)?;
+        let keys = AsyncFd::with_interest(io::stdin(), Interest::READABLE)?;
+        show(&format!("{PASTE_ON}{PROMPT}"));
+        let done = tokio::select! {
+            _ = keys.readable() => None,
+            done = other => Some(done),
+        };
+        show(CLEAR_LINE);
+        if done.is_some() {
+            self.restore();
+        }
+        Ok(done)
+    }
+
+    fn restore(&self) {
+        rustix::termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.modes).ok();
+        if !is_dumb() {
+            show(PASTE_OFF);
+        }
+    }
+
     pub(crate) async fn prompt(&mut self) -> Result<Line, Exit> {
-        let line = self.read("> ").await?;
+        let line = self.read(PROMPT).await?;
+        self.restore();
         if let (Line::Text(text), Some(inner)) = (&line, &mut self.inner) {
             inner.add_history_entry(text).and_then(|_| inner.append_history(&self.history)).ok();
         }

@@ -1,11 +1,13 @@
 //! Writing to a terminal or a pipe. Whatever a model, a tool or a file has said stays text.
 
+mod choices;
 mod display;
 mod input;
 mod markdown;
 
 use std::io::{self, IsTerminal, Write};
 
+pub(crate) use choices::{chosen, options};
 pub(crate) use display::{Display, figures};
 pub(crate) use input::{Editor, Line, TypeAhead};
 

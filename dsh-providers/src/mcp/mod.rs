@@ -2,6 +2,7 @@
 
 mod connect;
 mod content;
+mod file;
 mod link;
 mod secrets;
 mod tools;
@@ -13,6 +14,7 @@ use dsh_core::cordis::{BoxPlugin, Context, Inject, IntoPlugin, Result};
 use dsh_core::credentials::{Credentials, Secret};
 use dsh_core::tool::Tools;
 use dsh_core::world::{Command, Fs, Processes};
+pub use file::mcp_file;
 
 /// An MCP server, whose tools the agents in its scope get as `mcp__NAME__TOOL`. Mount its
 /// [`plugin`](Self::plugin). Needs the `mcp` feature.

@@ -89,3 +89,10 @@ pub(super) const ALL: &[Known] = &[
     chat("xai", "https://api.x.ai/v1", &[]),
     chat("zai", "https://api.z.ai/api/paas/v4", &[ThinkingSwitch, JsonObjectOnly]),
 ];
+
+/// Whether `variable` has the key of one of these.
+#[cfg(feature = "mcp")]
+pub(crate) fn is_model_key(variable: &str) -> bool {
+    let provider = variable.strip_suffix("_API_KEY").unwrap_or_default();
+    ALL.iter().any(|it| it.name.eq_ignore_ascii_case(provider) || it.other_key == Some(variable))
+}

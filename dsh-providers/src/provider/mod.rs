@@ -14,6 +14,8 @@ use dsh_core::credentials::Secret;
 use dsh_core::model::{ModelInfo, Models};
 use dsh_core::session::{ErrorCode, Failure};
 use known::Known;
+#[cfg(feature = "mcp")]
+pub(crate) use known::is_model_key;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use reqwest::{ClientBuilder, Proxy, Url};
 use serde_json::Value;

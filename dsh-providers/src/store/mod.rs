@@ -5,6 +5,8 @@ mod postgres;
 mod sql;
 #[cfg(feature = "sqlite")]
 mod sqlite;
+#[cfg(feature = "sqlite")]
+pub(crate) mod sqlite_file;
 
 #[cfg(feature = "postgres")]
 pub use postgres::{Postgres, PostgresStore, postgres_store};

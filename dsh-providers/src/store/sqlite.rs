@@ -1,8 +1,7 @@
-use std::fs::{self, DirBuilder, OpenOptions};
-use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use dsh_core::cordis::{self, BoxPlugin, Context, Inject, IntoPlugin};
 use dsh_core::session::store::{
@@ -14,11 +13,11 @@ use rusqlite::{Connection, Params, Row};
 use tokio::sync::Mutex;
 
 use super::sql::{self, Listing, Values, int};
+use super::sqlite_file::{
+    Failed, PATIENCE, beside, blocking, connect, create, create_private, use_wal,
+};
 
 const MIGRATIONS: &[&str] = &[include_str!("sqlite-1.sql")];
-
-/// How long a statement waits for another process's transaction.
-const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Plugin: keeps sessions in the [SQLite database](SqliteStore) at `path`. Needs the `sqlite` feature.
 ///
@@ -50,41 +49,6 @@ pub struct SqliteStore {
     /// Reads have a connection of their own, so that they wait for no sync.
     reading: Arc<Mutex<Connection>>,
     writing: Arc<Mutex<Connection>>,
-}
-
-/// Lets `?` take the errors of both layers.
-enum Failed {
-    Store(StoreError),
-    Other(cordis::Error),
-}
-
-impl From<StoreError> for Failed {
-    fn from(error: StoreError) -> Self {
-        Self::Store(error)
-    }
-}
-
-impl From<rusqlite::Error> for Failed {
-    fn from(error: rusqlite::Error) -> Self {
-        Self::Other(error.into())
-    }
-}
-
-impl From<io::Error> for Failed {
-    fn from(error: io::Error) -> Self {
-        Self::Other(error.into())
-    }
-}
-
-async fn blocking<T: Send + 'static>(
-    path: &Path,
-    work: impl FnOnce() -> Result<T, Failed> + Send + 'static,
-) -> Result<T, StoreError> {
-    let done = tokio::task::spawn_blocking(work).await.map_err(StoreError::other)?;
-    done.map_err(|failed| match failed {
-        Failed::Store(error) => error,
-        Failed::Other(error) => StoreError::other(format!("{}: {error}", path.display())),
-    })
 }
 
 /// SQLite numbers `$n` by first use, and `?n` by `n`.
@@ -119,29 +83,8 @@ fn find<T>(
     Ok(rows(db, sql, [id.as_str()], read)?.pop().ok_or_else(|| StoreError::NotFound(id.clone()))?)
 }
 
-fn create_private(folder: &Path) -> io::Result<()> {
-    let mut builder = DirBuilder::new();
-    #[cfg(unix)]
-    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-    builder.recursive(true).create(folder)
-}
-
-fn beside(path: &Path, suffix: &str) -> PathBuf {
-    let mut name = path.as_os_str().to_owned();
-    name.push(suffix);
-    name.into()
-}
-
 fn writers_of(path: &Path) -> PathBuf {
     beside(path, "-writers")
-}
-
-fn connect(path: &Path) -> Result<Connection, Failed> {
-    let db = Connection::open(path)?;
-    db.busy_timeout(PATIENCE)?;
-    db.set_prepared_statement_cache_capacity(32);
-    db.execute_batch("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")?;
-    Ok(db)
 }
 
 fn migrate(db: &mut Connection, path: &Path) -> Result<(), Failed> {
@@ -153,19 +96,7 @@ fn migrate(db: &mut Connection, path: &Path) -> Result<(), Failed> {
         execute(&change, sql::ADD_VERSION, [version])?;
     }
     change.commit()?;
-    // This one statement gives up at once if another process is doing the same.
-    let mut tries = 0..1000;
-    loop {
-        match db.pragma_update(None, "journal_mode", "WAL") {
-            Err(error)
-                if error.sqlite_error_code() == Some(rusqlite::ErrorCode::DatabaseBusy)
-                    && tries.next().is_some() =>
-            {
-                std::thread::sleep(Duration::from_millis(5));
-            }
-            switched => return Ok(switched?),
-        }
-    }
+    use_wal(db)
 }
 
 impl SqliteStore {
@@ -178,18 +109,7 @@ impl SqliteStore {
         let given = path.into();
         let path = given.clone();
         let open = move || {
-            let path = std::path::absolute(path)?;
-            path.parent().map_or(Ok(()), create_private)?;
-            let mut options = OpenOptions::new();
-            #[cfg(unix)]
-            std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-            // Closing a file that exists would drop the locks of this process's other connections.
-            match options.write(true).create_new(true).open(&path) {
-                Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error.into()),
-                _ => {}
-            }
-            // Every name of the database must lead to the same lock files.
-            let path = fs::canonicalize(path)?;
+            let path = create(&path)?;
             let mut writing = connect(&path)?;
             migrate(&mut writing, &path)?;
             create_private(&writers_of(&path))?;

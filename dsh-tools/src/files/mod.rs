@@ -31,6 +31,8 @@ use dsh_core::prelude::*;
 use dsh_core::tool::Tools;
 pub use observed::{EditIntent, Intent, Knowledge, Observed, WriteIntent};
 
+pub(crate) use text::decode;
+
 use crate::approval::Uses;
 use crate::register;
 
@@ -51,5 +53,11 @@ pub async fn file_tools(ctx: Context, tools: Inject<Tools>) -> Result<()> {
 
 /// Plugin: the tool `str_replace_editor`, which views, creates and edits in one.
 pub async fn editor_tool(ctx: Context, tools: Inject<Tools>) -> Result<()> {
-    register(&ctx, &tools, [editor::str_replace_editor().max_output(16_000)])
+    register(
+        &ctx,
+        &tools,
+        [editor::str_replace_editor()
+            .max_output(16_000)
+            .contained_if(|call| call.arguments()["command"] == "view")],
+    )
 }

@@ -10,6 +10,11 @@ pub(super) struct Format {
     bom: bool,
 }
 
+/// `None` if the file is not text.
+pub(crate) fn decode(bytes: &[u8]) -> Option<String> {
+    Some(Format::of(bytes, true)?.encoding.decode_with_bom_removal(bytes).0.into_owned())
+}
+
 impl Format {
     pub(super) const PLAIN: Self = Self { encoding: UTF_8, bom: false };
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use dsh_core::jobs::Jobs;
 use dsh_core::prelude::*;
-use dsh_core::sandbox::{Mode, Workspace};
+use dsh_core::sandbox::{Mode, Sandbox, Workspace};
 use dsh_core::session::ErrorCode;
 use dsh_core::settings::{PluginSettings, Setting};
 use dsh_core::tool::Tools;
@@ -74,8 +74,20 @@ pub async fn shell_tool(
     register(
         &ctx,
         &tools,
-        [Uses::Commands.guard(Tool::new("bash", DESCRIPTION, body).max_output(64_000))],
+        [Uses::Commands.guard(
+            Tool::new("bash", DESCRIPTION, body).max_output(64_000).contained_if(is_confined),
+        )],
     )
+}
+
+/// Whether the OS will keep the command from changing anything. An approval would lift that.
+fn is_confined(call: &Call) -> bool {
+    let (agent, wanted) = (call.agent(), &call.arguments()["sandbox_permissions"]);
+    let is_closed =
+        |it: std::sync::Arc<Sandbox>| it.mode(agent) == Mode::ReadOnly && !it.has_network(agent);
+    agent.context().get().is_some_and(is_closed)
+        && (wanted.is_null() || wanted == "read-only")
+        && !call.is_approved()
 }
 
 /// The calling agent's shell. An unload of its world waits for the call.

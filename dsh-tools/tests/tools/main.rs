@@ -10,6 +10,7 @@ mod lifecycles;
 mod lsp;
 mod reads;
 mod shells;
+mod standard;
 mod support;
 mod terminals;
 mod web;

@@ -1,0 +1,85 @@
+//! Waiting in a call for a subagent's answer.
+
+use dsh_core::agent::Cancel;
+use dsh_core::cordis::BoxFuture;
+use dsh_core::prelude::*;
+use dsh_core::session::event::CancelCause;
+use dsh_core::session::{Appended, ErrorCode, Failure, LogEvent};
+
+/// Makes a run's outcome into what the parent is told.
+pub(super) type Reader = fn(Run) -> BoxFuture<'static, Result<String, Failure>>;
+
+pub(super) fn read_text(run: Run) -> BoxFuture<'static, Result<String, Failure>> {
+    Box::pin(async {
+        let outcome = run.await?;
+        let (code, why) = match &outcome.reason {
+            EndReason::Completed if outcome.text().trim().is_empty() => {
+                return Ok("[It gave no answer.]".into());
+            }
+            EndReason::Completed => return Ok(outcome.text()),
+            EndReason::Waiting => (ErrorCode::Waiting, "is waiting".into()),
+            EndReason::Cancelled { .. } | EndReason::Interrupted => {
+                (ErrorCode::Cancelled, "was stopped".into())
+            }
+            EndReason::Limit { limit } => {
+                (ErrorCode::ToolFailed, format!("reached its limit of {limit}"))
+            }
+            EndReason::Blocked { reason } => {
+                (ErrorCode::Denied, format!("was refused its task: {reason}"))
+            }
+            _ => (ErrorCode::ToolFailed, "was cut off".into()),
+        };
+        let last = Some(outcome.text())
+            .filter(|it| !it.is_empty())
+            .map(|it| format!(" It last said:\n{it}"));
+        Err(Failure::new(code, format!("The subagent {why}.{}", last.unwrap_or_default())))
+    })
+}
+
+/// Sends `prompt`, which must have a key, and puts what `child` asks to the user of `call`.
+pub(super) async fn see_through(
+    call: &Call,
+    name: &str,
+    child: &Agent,
+    prompt: Prompt,
+    read: Reader,
+) -> Result<String> {
+    let (own, label) = (call.clone(), name.to_owned());
+    let progress = child.local().map(|child| {
+        child.context().on(move |it: &Appended| {
+            if let LogEvent::ToolCall(it) = &it.record.event {
+                own.progress(format!("{label}: {:.100} {:.200}", it.call.name, it.call.arguments));
+            }
+        })
+    });
+    let work = async {
+        let mut answered = None;
+        loop {
+            let waiting = match call.wait_for(read(child.run(prompt.clone()))).await? {
+                Err(failure) if failure.code == ErrorCode::Waiting => failure,
+                ended => return ended,
+            };
+            let ask = child.asks().await?.into_iter().next();
+            let Some(ask) =
+                ask.filter(|it| answered.replace(it.id.clone()).as_ref() != Some(&it.id))
+            else {
+                return Err(waiting);
+            };
+            let answer = call.relay(name, &ask).await?;
+            // That turn may be for an earlier prompt, so it is this one's outcome that counts.
+            call.wait_for(read(child.answer(&ask.id, answer))).await?.ok();
+        }
+    };
+    let ended = call.cancellation().until_cancelled(work).await;
+    progress.map(|effect| effect.dispose());
+    if let Some(ended) = ended {
+        return Ok(ended?);
+    }
+    child.cancel_with(Cancel::by(CancelCause::Parent)).await?;
+    child.idle().await?;
+    Err(Failure::new(
+        ErrorCode::Aborted,
+        format!("{name} was cancelled. It may have done a part of its task."),
+    )
+    .into())
+}
