@@ -48,7 +48,8 @@ class Agent:
         self.cancelled.set()
 
     async def say(self, session_id: str, text: str) -> None:
-        await self.client.session_update(session_id, acp.update_agent_message_text(text))
+        chunk = schema.AgentMessageChunk(content=schema.TextContentBlock(text=text))
+        await self.client.session_update(session_id, chunk)
 
     async def prompt(self, session_id: str, prompt: list[Any], **_: Any) -> schema.PromptResponse:
         said = " | ".join(block.text for block in prompt)

@@ -55,3 +55,11 @@ mod mcp {}
 #[cfg(feature = "loader")]
 #[doc = include_str!("../docs/config.md")]
 mod config {}
+
+#[cfg(all(feature = "databases", feature = "tools"))]
+#[doc = include_str!("../docs/standard.md")]
+mod standard {}
+
+#[cfg(feature = "tools")]
+#[doc = include_str!("../docs/subagents.md")]
+mod subagents {}

@@ -24,7 +24,7 @@ const MINIMAL: &str =
 /// let builder = Harness::builder().plugin(dsh_tools::standard().model("deepseek/deepseek-flash"));
 /// ```
 pub fn standard() -> Preset {
-    parts().into_iter().fold(Preset::new("standard"), Preset::plugin).section(persona(STANDARD))
+    standard_plugins().section(persona(STANDARD))
 }
 
 /// The preset `minimal`: a persistent `bash` and `str_replace_editor`, and a system prompt that nothing adds to. It
@@ -55,6 +55,10 @@ fn parts() -> [BoxPlugin; 12] {
     ]
 }
 
+fn standard_plugins() -> Preset {
+    parts().into_iter().fold(Preset::new("standard"), Preset::plugin)
+}
+
 fn minimal_plugins() -> Preset {
     Preset::new("minimal").plugin(crate::persistent_shell_tool).plugin(crate::editor_tool)
 }
@@ -67,10 +71,10 @@ pub fn catalogue() -> dsh_core::config::Catalogue {
     use dsh_core::config::{Catalogue, PresetConfig};
     use dsh_core::serde_json::{Value, json};
 
-    let scope = |name: &str, parts: &[BoxPlugin]| {
+    let scope = |name: &str, plugin: &str, parts: &[BoxPlugin]| {
         let rows = parts.iter().map(|it| json!({ "id": it.name(), "name": it.name() }));
         let rows = Value::from_iter(
-            [json!({ "id": format!("{name}-preset"), "name": name })].into_iter().chain(rows),
+            [json!({ "id": format!("{name}-preset"), "name": plugin })].into_iter().chain(rows),
         );
         format!(
             "{:#}",
@@ -82,9 +86,12 @@ pub fn catalogue() -> dsh_core::config::Catalogue {
         plain.fold(Catalogue::new(), |all, plugin| all.plugin(plugin.name().to_owned(), plugin));
     #[cfg(feature = "hooks")]
     let all = all.factory("hooks", |it: crate::Hooks| it);
-    all.bundle("standard", scope("standard", &parts()))
-        .bundle("minimal", scope("minimal", &[]))
+    all.bundle("standard", scope("standard", "bare_standard", &parts()))
+        .bundle("minimal", scope("minimal", "minimal", &[]))
         .factory("standard", |it: PresetConfig| {
+            it.plugin(standard_plugins(), Some(persona(STANDARD)))
+        })
+        .factory("bare_standard", |it: PresetConfig| {
             it.plugin(Preset::new("standard"), Some(persona(STANDARD)))
         })
         .factory("minimal", |it: PresetConfig| {

@@ -8,8 +8,6 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::termios::{InputModes, LocalModes, OptionalActions, QueueSelector, Termios};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
 use crate::exit::Exit;
 
@@ -48,6 +46,10 @@ fn is_dumb() -> bool {
     std::env::var("TERM").is_ok_and(|it| ["dumb", "cons25", "emacs"].contains(&&*it.to_lowercase()))
 }
 
+fn has_input(within: Timespec) -> bool {
+    rustix::event::poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], Some(&within)) == Ok(1)
+}
+
 fn show(text: &str) {
     let mut output = io::stdout();
     output.write_all(text.as_bytes()).and_then(|()| output.flush()).ok();
@@ -81,10 +83,11 @@ impl Editor {
         raw.input_modes -= InputModes::ICRNL;
         rustix::termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)
             .map_err(Exit::failed)?;
-        let keys = AsyncFd::with_interest(io::stdin(), Interest::READABLE)?;
+        let wait = || has_input(Timespec { tv_sec: 1, tv_nsec: 0 });
+        let key = async { while let Ok(false) = tokio::task::spawn_blocking(wait).await {} };
         show(&format!("{PASTE_ON}{PROMPT}"));
         let done = tokio::select! {
-            _ = keys.readable() => None,
+            () = key => None,
             done = other => Some(done),
         };
         show(CLEAR_LINE);
@@ -143,11 +146,7 @@ impl TypeAhead {
         loop {
             self.0.tick().await;
             let (input, mut buffer) = (io::stdin(), [0; 4096]);
-            let ready = rustix::event::poll(
-                &mut [PollFd::new(&input, PollFlags::IN)],
-                Some(&Timespec::default()),
-            );
-            if ready == Ok(1)
+            if has_input(Timespec::default())
                 && let Ok(len) = rustix::io::read(&input, &mut buffer)
                 && let line = String::from_utf8_lossy(&buffer[..len]).trim()
                 && !line.is_empty()

@@ -25,6 +25,7 @@ impl Chat {
             .streams(Streams::Terminal { rows: 100, columns: 200 });
         let command = command
             .env("DSH_HOME", user.at("home").to_string_lossy())
+            .env("HOME", user.at("user").to_string_lossy())
             .env("TERM", "xterm")
             .env("NO_COLOR", no_color);
         let Process { stdin, stdout, tree, .. } =
@@ -65,19 +66,19 @@ impl Chat {
     }
 }
 
-const FIGURES: &str = " out\n>";
+const FIGURES: &str = " out\n\n>";
 
 #[tokio::test]
 async fn it_shows_markdown_diffs_and_figures_and_has_history_and_commands() -> Result<()> {
     let user = User::new().await;
     user.write("project/f", "old\n");
     let mut chat = Chat::start(&user, "").await?;
-    chat.type_in("**a** ESC[2J\r", "Heard: **a** ␛[2J\n10 tokens in, 2 out\n>").await;
-    chat.type_in("call read {\"file_path\":\"f\"}\r", "20 tokens in, 4 out\n>").await;
+    chat.type_in("**a** ESC[2J\r", "Heard: **a** ␛[2J\n10 tokens in, 2 out\n\n>").await;
+    chat.type_in("call read {\"file_path\":\"f\"}\r", "20 tokens in, 4 out\n\n>").await;
     chat.type_in("/COST\r", "30 tokens in, 6 out\n>").await;
     chat.type_in(
         "call edit {\"file_path\":\"f\",\"old_string\":\"old\",\"new_string\":\"new\"}\r",
-        "20 tokens in, 4 out\n>",
+        "20 tokens in, 4 out\n\n>",
     )
     .await;
     assert!(chat.cell("a** ␛").bold());
@@ -99,7 +100,7 @@ async fn it_asks_for_approval_and_takes_a_new_config() -> Result<()> {
     let user = User::new().await;
     let mut chat = Chat::start(&user, "").await?;
     chat.type_in(&format!("{WIDER}\r"), "y, n, or why not:").await;
-    chat.type_in("not today\r", "not approved: not today\n20 tokens in, 4 out\n>").await;
+    chat.type_in("not today\r", "not approved: not today\n20 tokens in, 4 out\n\n>").await;
     chat.type_in("\x1b[A\r", "y, n, or why not:").await;
     assert!(!user.at("proof").exists());
     chat.type_in("y\r", FIGURES).await;
@@ -123,12 +124,27 @@ async fn a_line_steers_and_ctrl_c_cancels_and_then_quits() -> Result<()> {
     .await;
     chat.type_in("Use tabs.\r", "at its next step.").await;
     user.write("project/go", "");
-    chat.shows("Heard: Use tabs.\n20 tokens in, 4 out\n>").await;
+    chat.shows("Heard: Use tabs.\n20 tokens in, 4 out\n\n>").await;
 
     chat.type_in("call bash {\"command\":\"sleep 600\"}\r", "● bash sleep 600").await;
-    chat.type_in("\x03", "the turn was cancelled\n>").await;
+    chat.type_in("\x03", "the turn was cancelled\n\n>").await;
     chat.keys.write_all(b"\x03").await?;
     assert_eq!(chat.tree.wait().await?, 0);
     assert_has(&user.dsh(&["sessions", "list"]).await.ok(), "\tidle\t");
+    Ok(())
+}
+
+#[tokio::test]
+async fn it_asks_questions_and_shows_the_turns_that_begin_by_themselves() -> Result<()> {
+    let user = User::new().await;
+    let mut chat = Chat::start(&user, "").await?;
+    let question = r#"{"questions":[{"id":"a","question":"Which?","options":[{"label":"Tea"},{"label":"Coffee"}]}]}"#;
+    chat.type_in(&format!("call ask_user_question {question}\r"), "  2. Coffee\nYour answer:")
+        .await;
+    chat.type_in("2\r", "[\"Coffee\"]}]}\n20 tokens in, 4 out\n\n>").await;
+    let reminder = "call schedule_create {\"prompt\":\"Sip.\",\"after_seconds\":1}\r";
+    chat.type_in(reminder, "Sip.\n</reminder>\n10 tokens in, 2 out\n\n>").await;
+    chat.type_in("\x1b[200~one\ntwo\x1b[201~\r", "Heard: one\ntwo\n10 tokens in, 2 out\n\n>").await;
+    chat.type_in("/plan Think\r", "Heard: Think\n10 tokens in, 2 out\n\n>").await;
     Ok(())
 }

@@ -34,7 +34,7 @@ async fn bad_config_is_explained() {
         ),
         (
             "- { id: sandbox, disabled: true }\n- { id: policy, disabled: true }",
-            "row `standard-preset` (standard) did not start",
+            "row `coding_tools` (coding_tools) did not start",
         ),
         (
             "- { id: standard-preset, config: { model: nonsense } }",

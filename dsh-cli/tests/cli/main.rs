@@ -4,7 +4,9 @@
 
 mod chat;
 mod config;
+mod reference;
 mod reloading;
 mod run;
 mod sessions;
+mod standard;
 mod support;

@@ -15,24 +15,28 @@ pub const DSH: &str = env!("CARGO_BIN_EXE_dsh");
 /// Not every machine has a sandbox.
 pub const FULL_ACCESS: &str = "- { id: policy, config: { mode: danger-full-access } }";
 
-/// `call TOOL JSON` makes that call, `fail` fails, and all else is echoed, as a tool's result is.
+/// `call TOOL JSON` makes that call, `fail` fails, `slow` takes a while, and all else is echoed, as a tool's result is.
 async fn model(Json(request): Json<Value>) -> axum::response::Response {
     let mut latest =
         request["messages"].as_array().unwrap().iter().rev().map(|it| match &it["content"] {
             Value::Array(parts) => parts[0]["text"].as_str().unwrap(),
             other => other.as_str().unwrap_or_default(),
         });
-    let said = latest
-        .find(|it| !it.starts_with("Runtime context"))
-        .unwrap()
-        .split("Runtime context")
-        .next()
-        .unwrap()
-        .trim();
+    let is_context = |it: &&str| {
+        ["Runtime context", "Follow these", "<skills", "<hook"]
+            .iter()
+            .any(|start| it.starts_with(start))
+    };
+    let said = latest.find(|it| !is_context(it)).unwrap();
+    let said = said.split("Runtime context").next().unwrap().trim();
     let (delta, reason) = match said.strip_prefix("call ").and_then(|it| it.split_once(' ')) {
         Some((name, arguments)) => {
             let call = json!({ "index": 0, "id": "c1", "type": "function", "function": { "name": name, "arguments": arguments } });
             (json!({ "tool_calls": [call] }), "tool_calls")
+        }
+        None if said == "slow" => {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            (json!({ "content": "At last." }), "stop")
         }
         None if said == "fail" => return StatusCode::SERVICE_UNAVAILABLE.into_response(),
         None => (json!({ "content": format!("Heard: {}", said.replace("ESC", "\x1b")) }), "stop"),

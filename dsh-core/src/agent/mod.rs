@@ -26,6 +26,8 @@ pub use local::{LocalAgent, Maintenance};
 pub use outcome::{Outcome, RunEvent};
 pub use per_agent::PerAgent;
 pub use preset::Preset;
+#[cfg(feature = "testing")]
+pub(crate) use prompt::is_keyed;
 pub(crate) use prompt::read_value;
 pub use prompt::{Prompt, PromptValue};
 pub use registry::{Agents, agents};

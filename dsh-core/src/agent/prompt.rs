@@ -60,6 +60,10 @@ pub struct Prompt {
 /// What the ids that come from keys begin with.
 const KEYED: &str = "key:";
 
+pub(crate) fn is_keyed(id: &MessageId) -> bool {
+    id.as_str().starts_with(KEYED)
+}
+
 /// Where the input with each key was logged, among the first `len` records.
 #[derive(Default)]
 pub(super) struct Keys {
@@ -71,7 +75,7 @@ impl Projection for Keys {
     fn apply(&mut self, record: &Record) {
         self.len = record.seq + 1;
         if let LogEvent::InboxAdded(added) = &record.event
-            && added.message.id.as_str().starts_with(KEYED)
+            && is_keyed(&added.message.id)
         {
             self.added_at.insert(added.message.id.clone(), record.seq);
         }
@@ -82,7 +86,7 @@ impl Prompt {
     #[cfg(feature = "testing")]
     pub(crate) fn logged(added: &dsh_session::event::InboxAdded) -> Self {
         let values = Ok(PromptValues::clone(&added.values));
-        let key = Some(added.message.id.clone()).filter(|id| id.as_str().starts_with(KEYED));
+        let key = Some(added.message.id.clone()).filter(is_keyed);
         Self { message: Message::clone(&added.message), values, key }
     }
 

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use dsh_session::event::{Memo, MemoKind, Place, Removal, StepStart, TurnRestart};
-use dsh_session::{Failure, Log, LogEvent, Message, RequestHeader};
+use dsh_session::event::{
+    InboxAdded, InboxReplaced, Memo, MemoKind, Place, Removal, StepStart, TurnRestart,
+};
+use dsh_session::{Failure, Log, LogEvent, Message, MessageId, RequestHeader};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -110,14 +112,18 @@ impl Turn {
             prepared => prepared?,
         };
         if entered.len() < start.inputs && self.journal.entries.is_empty() {
-            // The log was cut among its input. The rest passes the listeners, as the first part did.
+            // The log was cut among its input. All of that passes the listeners again, and the rest enters.
+            let sent = session
+                .read(|log| Vec::from_iter(entered.iter().filter_map(|it| as_sent(log, &it.id))));
+            messages.splice(..0, sent);
             let mut entered: Vec<_> = entered.iter().collect();
             let Admission::Enter(mut rest) = self.admit(self.position, messages).await? else {
                 return self.state.halt(Halt::Diverged).await;
             };
             rest.retain(|new| {
-                let same =
-                    |old: &&Arc<Message>| old.content == new.content && old.source == new.source;
+                let same = |old: &&Arc<Message>| {
+                    old.id == new.id || old.content == new.content && old.source == new.source
+                };
                 entered.iter().position(same).map(|at| entered.remove(at)).is_none()
             });
             session.transact(|log| rest.into_iter().try_for_each(|it| log.append(it).map(drop)))?;
@@ -126,4 +132,17 @@ impl Turn {
         session.transact(|log| remove_claimed(log, Removal::Handled, |_| true))?;
         Ok(header)
     }
+}
+
+/// Input as it was in the inbox.
+fn as_sent(log: &Log, id: &MessageId) -> Option<Message> {
+    log.records().rev().find_map(|record| match &record.event {
+        LogEvent::InboxAdded(InboxAdded { message, .. })
+        | LogEvent::InboxReplaced(InboxReplaced { message })
+            if message.id == *id =>
+        {
+            Some(Message::clone(message))
+        }
+        _ => None,
+    })
 }

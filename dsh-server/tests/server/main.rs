@@ -4,5 +4,6 @@
 #![allow(clippy::unwrap_used, reason = "helpers of tests")]
 
 mod both;
+mod files;
 mod reference;
 mod support;

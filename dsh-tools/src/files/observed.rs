@@ -122,7 +122,7 @@ pub(super) fn outdated() -> Error {
 #[event(name = "fs/write-intent", waterfall(()))]
 pub struct WriteIntent(Intent);
 
-/// `fs/edit-intent`: the same, for a change to a part of a file.
+/// `fs/edit-intent`: like [`WriteIntent`], for a change to a part of a file.
 #[derive(Debug, Event)]
 #[event(name = "fs/edit-intent", waterfall(()))]
 pub struct EditIntent(Intent);

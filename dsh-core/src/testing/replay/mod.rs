@@ -76,8 +76,12 @@ impl Replay {
         let recorded = Log::read_jsonl(&self.path)?;
         inputs::check_replayable(&recorded)?;
 
-        let subagents =
-            self.subagents.iter().map(Log::read_jsonl).collect::<Result<Vec<_>, _>>()?;
+        let subagents = self
+            .subagents
+            .iter()
+            .filter(|_| !self.logged_tools)
+            .map(Log::read_jsonl)
+            .collect::<Result<Vec<_>, _>>()?;
         let replies = Arc::new(Replies::of(subagents.iter().chain([&recorded])));
         let outputs = Arc::new(Outputs::of(&recorded));
         let mut stand_ins = Vec::new();

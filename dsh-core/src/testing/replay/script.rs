@@ -13,6 +13,7 @@ use dsh_session::{
 use futures_util::stream;
 use parking_lot::Mutex;
 
+use crate::agent::is_keyed;
 use crate::budget::Charge;
 use crate::model::{ChunkStream, LlmStream};
 use crate::testing::recorded::{Recorded, attempt};
@@ -160,6 +161,7 @@ impl Outputs {
         let mut spilled = Vec::new();
         for record in log.records() {
             match &record.event {
+                LogEvent::InboxAdded(added) if is_keyed(&added.message.id) => {}
                 // An output's context is logged just before its result.
                 LogEvent::InboxAdded(added)
                     if added.queue == event::Queue::NextStep && !added.wakes =>

@@ -1,7 +1,8 @@
 use std::os::unix::fs::PermissionsExt;
 
-use dsh_core::world::{Command, Process, Processes, Shell};
+use dsh_core::world::{Command, Control, Process, Processes, Shell, Signal, Tree};
 use dsh_tools::{Hooks, coding_tools, editor_tool, subagent_tools};
+use futures_util::io;
 
 use super::*;
 
@@ -397,15 +398,68 @@ async fn it_replays_and_survives_crashes() -> Result<()> {
     let glob = line("glob", json!({ "pattern": "none" }));
     replays_and_survives(std::slice::from_ref(&glob), |it| project.setup(it, Mode::FullAccess))
         .await?;
-
-    let user =
-        User::of(harness().plugin(local_world(project.0.path())).plugin(coding_tools)).await?;
-    let tree = || user.harness.context().fiber().inspect().to_string();
-    user.agent.run(&glob).await?;
-    let (before, hooks) = (tree(), user.harness.context().plugin(Hooks::new().of_project()));
-    hooks.ready().await?;
-    assert_has(&user.news("hook", &glob).await, "Before");
-    hooks.dispose().await?;
-    assert_eq!((tree(), user.news("hook", &glob).await), (before, String::new()));
     Ok(())
+}
+
+/// Its processes succeed at once, since real ones don't run under the simulator.
+struct Idle;
+
+#[cordis::service]
+impl Processes for Idle {
+    async fn spawn(&self, _: Command) -> std::io::Result<Process> {
+        Ok(Process {
+            stdin: Box::pin(io::sink()),
+            stdout: Box::pin(io::empty()),
+            stderr: Box::pin(io::empty()),
+            tree: Tree::new(Self),
+        })
+    }
+
+    async fn can_confine(&self) -> Result<(), String> {
+        Ok(())
+    }
+}
+
+impl Control for Idle {
+    fn wait(&self) -> BoxFuture<'static, std::io::Result<i32>> {
+        Box::pin(async { Ok(0) })
+    }
+
+    fn stop(&self) {}
+
+    fn signal(&self, _: Signal) -> BoxFuture<'static, std::io::Result<()>> {
+        Box::pin(async { Ok(()) })
+    }
+}
+
+impl Shell for Idle {
+    fn script(&self, script: &str) -> Command {
+        Command::new(script)
+    }
+
+    fn session(&self) -> Command {
+        Command::new("sh")
+    }
+}
+
+#[test]
+fn it_unloads_without_a_trace() {
+    let points = [
+        "SessionStart",
+        "PreToolUse",
+        "PermissionRequest",
+        "PostToolUseFailure",
+        "Stop",
+        "SessionEnd",
+    ];
+    let settings = json!({ "hooks": Value::from_iter(points.map(|point| (point, json!([hook("", "true")])))) });
+    let with = harness()
+        .plugin(MemoryFs::new().file("hooks.json", settings.to_string()))
+        .plugin(dsh_tools::file_tools);
+    let with = with.provide::<dyn Processes>(Arc::new(Idle)).provide::<dyn Shell>(Arc::new(Idle));
+    let plugins = [
+        Hooks::new().claude_code("hooks.json").into_plugin(),
+        dsh_tools::TmuxContext::pane("socket", "%0").into_plugin(),
+    ];
+    unloads(plugins, with, &[line("read", json!({ "file_path": "none" }))]);
 }

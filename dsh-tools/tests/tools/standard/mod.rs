@@ -29,7 +29,8 @@ fn parrot(request: &Request) -> ScriptedReply {
     let mut input =
         Vec::from_iter(request.history().iter().rev().take_while(|it| it.role != Role::Assistant));
     input.reverse();
-    let Some(prompt) = input.iter().find(|it| it.source == Source::User).map(|it| it.text()) else {
+    let Some(prompt) = input.iter().rfind(|it| it.source == Source::User).map(|it| it.text())
+    else {
         let results = Vec::from_iter(input.iter().filter_map(|it| Some(it.tool_result()?.text())));
         return say(if results.is_empty() { "Noted.".into() } else { results.join("\n") });
     };

@@ -1,0 +1,100 @@
+//! The parts of `standard`, as the program has them.
+
+use crate::support::*;
+
+fn call(tool: &str, arguments: Value) -> String {
+    format!("call {tool} {arguments}")
+}
+
+#[tokio::test]
+async fn a_project_s_hooks_and_servers_run_only_once_it_is_trusted() {
+    let user = User::new().await;
+    let hooks = |command: &str| {
+        json!({ "hooks": { "UserPromptSubmit": [{ "hooks": [{ "command": command }] }] } })
+            .to_string()
+    };
+    user.write("user/.claude/settings.json", &hooks("echo user >> ran"));
+    user.write("project/.codex/hooks.json", &hooks("echo project >> ran"));
+    user.write(
+        "project/.mcp.json",
+        r#"{ "mcpServers": { "a": { "command": "touch", "args": ["served"] } } }"#,
+    );
+    let ran = || {
+        (
+            std::fs::read_to_string(user.at("project/ran")).unwrap().lines().count(),
+            user.at("project/served").exists(),
+        )
+    };
+    assert_has(
+        &user.run(&["-s", "one", "Hi"]).await.err,
+        "Not used: .mcp.json, .codex/hooks.json.",
+    );
+    assert_eq!(ran(), (1, false));
+    user.dsh(&["sessions", "replay", "one"]).await.fails(2, "--hooks");
+    user.dsh(&["trust"]).await.ok();
+    user.run(&["Hi"]).await.ok();
+    assert_eq!(ran(), (3, true));
+
+    user.write("other/.codex/hooks.json", &hooks("touch untrusted"));
+    user.write("home/patch.yml", "- { id: world, config: { workspace: ../other } }");
+    user.run(&["Hi"]).await.ok();
+    assert!(!user.at("other/untrusted").exists());
+}
+
+#[tokio::test]
+async fn sessions_get_instructions_a_title_and_each_other_s_words() {
+    let user = User::new().await;
+    user.write("home/AGENTS.md", "Be brief.");
+    user.write("project/f", "x");
+    user.run(&["-s", "one", "The kettle is blue."]).await.ok();
+    user.run(&["-s", "one", &call("read", json!({ "file_path": "f" }))]).await.ok();
+    assert_has(&user.dsh(&["sessions", "show", "one"]).await.ok(), "Be brief.");
+    assert_has(&user.dsh(&["sessions", "replay", "one"]).await.ok(), "replays");
+    assert_has(&user.dsh(&["sessions", "list"]).await.ok(), "ago\tThe kettle is blue.\n");
+    let search = call("session_search", json!({ "query": "kettles" }));
+    assert_has(&user.run(&[&search]).await.ok(), "session one, event");
+    assert_has(
+        &user.run(&[&call("read", json!({ "file_path": "../home/recall.db" }))]).await.ok(),
+        "refused",
+    );
+}
+
+#[tokio::test]
+async fn a_run_lasts_as_long_as_its_goal_and_its_subagents() {
+    let user = User::new().await;
+    let later = call("subagent", json!({ "prompt": "slow", "run_in_background": true }));
+    assert_has(&user.run(&["-s", "one", &later]).await.ok(), "At last.");
+    assert_eq!(user.dsh(&["sessions", "list"]).await.ok().lines().count(), 1);
+    assert_eq!(user.dsh(&["sessions", "verify"]).await.ok().lines().count(), 2);
+    user.dsh(&["sessions", "delete", "one"]).await.ok();
+    assert_eq!(user.dsh(&["sessions", "verify"]).await.ok(), "");
+
+    let ended = user
+        .run(&[
+            "--json",
+            &call("create_goal", json!({ "objective": "Brew.", "max_goal_rounds": 2 })),
+        ])
+        .await;
+    assert_eq!(ended.out.matches(r#""type":"finished""#).count(), 3);
+    ended.fails(1, "the goal was not met: it is out of rounds");
+}
+
+#[tokio::test]
+async fn a_question_and_a_subagent_s_approval_are_answered_later() {
+    let user = User::new().await;
+    let answer = async |more: &[&str]| {
+        user.dsh(&[&["sessions", "approve", "one", "--base-url", &user.url], more].concat()).await
+    };
+    let question = json!({ "id": "a", "question": "Which?", "options": [{ "label": "Tea" }] });
+    user.run(&["-s", "one", &call("ask_user_question", json!({ "questions": [question] }))])
+        .await
+        .fails(3, "1. Tea\nRun");
+    answer(&[]).await.fails(2, "--reply");
+    assert_has(&answer(&["--reply", "1"]).await.ok(), r#""selected":["Tea"]"#);
+
+    user.run(&["-s", "one", &call("subagent", json!({ "prompt": WIDER }))])
+        .await
+        .fails(3, "approval of\n  bash");
+    answer(&[]).await.ok();
+    assert!(user.at("proof").exists());
+}
