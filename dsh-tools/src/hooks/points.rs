@@ -83,7 +83,9 @@ async fn before_step(
     let (is_first_here, kind, mut context) =
         (started.get(&agent).is_none(), agent_type(&agent), Vec::new());
     started.get_or_insert_with(&agent, |ctx| {
-        kind.is_none().then(|| at_end(ctx, &runner, &agent)).unwrap_or_default()
+        if kind.is_none() {
+            at_end(ctx, &runner, &agent);
+        }
     })?;
     let start = match &kind {
         Some(kind) => (is_new && is_first_here).then_some((Point::SubagentStart, &**kind)),

@@ -172,7 +172,8 @@ async fn code_creates_updates_moves_and_removes_rows() -> Result<()> {
     assert_eq!(edit(|it| it.move_row("a", Some("apart"))).await?, ["-a 2"]);
     assert_eq!(edit(|it| it.move_row("db", Some("apart"))).await?, ["-db 0", "+db 0", "+a 2"]);
 
-    let refusals: [(fn(Source) -> Source, _); 6] = [
+    type Change = fn(Source) -> Source;
+    let refusals: [(Change, _); 6] = [
         (|it| it.remove_row("bd"), "code: there is no row `bd`; the nearest is `db`"),
         (|it| it.move_row("apart", Some("apart")), "there is no row `apart`"),
         (|it| it.move_row("a", Some("db")), "`db` is not a group"),

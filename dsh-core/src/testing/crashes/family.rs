@@ -13,10 +13,11 @@ use crate::agent::Agents;
 use crate::subagent::Subagent;
 
 pub(super) type Family = BTreeMap<SessionId, Log>;
+pub(super) type Event = (SessionId, Arc<Record>);
 
 /// Each record in the order of appending, with its session.
 #[derive(Clone, Default)]
-pub(super) struct Timeline(Arc<Mutex<Vec<(SessionId, Arc<Record>)>>>);
+pub(super) struct Timeline(Arc<Mutex<Vec<Event>>>);
 
 impl Timeline {
     pub(super) fn of(agent: &LocalAgent) -> Self {
@@ -31,7 +32,7 @@ impl Timeline {
         timeline
     }
 
-    pub(super) fn events(&self) -> Vec<(SessionId, Arc<Record>)> {
+    pub(super) fn events(&self) -> Vec<Event> {
         self.0.lock().clone()
     }
 
@@ -49,7 +50,7 @@ impl Timeline {
 }
 
 /// What a crash after `events` leaves of `whole`, after a round trip through JSON.
-pub(super) fn stored_part(whole: &Family, events: &[(SessionId, Arc<Record>)]) -> Result<Family> {
+pub(super) fn stored_part(whole: &Family, events: &[Event]) -> Result<Family> {
     let mut family = Family::new();
     for (id, log) in whole {
         let Some((_, last)) = events.iter().rfind(|(of, _)| of == id) else { continue };

@@ -173,7 +173,7 @@ async fn survives(
 fn unloads(plugins: impl IntoIterator<Item = BoxPlugin>, with: HarnessBuilder, prompts: &[String]) {
     let mut check = check_plugins(plugins).dependencies(with).cases(24);
     for prompt in prompts.iter().cloned() {
-        check = check.action(&format!("{prompt:.40}"), move |ctx: Context| async move {
+        check = check.action(format!("{prompt:.40}"), move |ctx: Context| async move {
             if let Some(agents) = ctx.get::<dsh_core::agent::Agents>()
                 && let Ok(agent) = agents.agent(MODEL).create().await
             {

@@ -380,7 +380,8 @@ async fn it_replays_and_survives_crashes_of_the_whole_family() -> Result<()> {
 async fn a_task_in_the_background_survives_crashes() -> Result<()> {
     // It ends well after its parent's turn.
     let nap = Tool::new("nap", "", |_: NoArgs| async {
-        Ok(tokio::time::sleep(Duration::from_secs(3)).await)
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        Ok("Rested.")
     });
     survives(&[later("nap {}")], |it| it.plugin(subagent_tools).tool(nap.clone().idempotent()))
         .await
