@@ -32,13 +32,17 @@ impl Setting {
         json!({ "folder": self.folder, "flags": self.flags })
     }
 
+    pub(crate) fn other_folder<'a>(&self, log: &'a Log) -> Option<&'a str> {
+        log.header().params["folder"].as_str().filter(|folder| *folder != self.folder)
+    }
+
     fn check(&self, log: &Log) -> Result<(), Exit> {
         let (id, stored) = (&log.header().id, &log.header().params);
         let flags = stored["flags"].as_array().into_iter().flatten().filter_map(Value::as_str);
         let lacking =
             Vec::from_iter(flags.filter(|flag| !self.flags.iter().any(|given| given == flag)));
-        let why = match stored["folder"].as_str() {
-            Some(folder) if folder != self.folder => format!("in {folder}; run this there"),
+        let why = match self.other_folder(log) {
+            Some(folder) => format!("in {folder}; run this there"),
             _ if !lacking.is_empty() => format!("with `{}`; add that", lacking.join(" ")),
             _ => return Ok(()),
         };

@@ -10,7 +10,7 @@ use dsh_core::cordis::loader::Updated;
 use dsh_core::prelude::*;
 use dsh_core::session::SessionState;
 use dsh_core::session::event::Ask;
-use dsh_tools::subagents::in_background;
+use dsh_tools::subagents::{self, in_background};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::agent::{chosen_model, open_agent};
@@ -99,6 +99,7 @@ impl Chat<'_> {
         }
         loop {
             let begun = match self.shown.next(&self.agent) {
+                None if self.answer_subagent().await? => continue,
                 None => self.editor.idle(self.shown.wait(&self.agent)).await?,
                 begun => begun,
             };
@@ -110,6 +111,12 @@ impl Chat<'_> {
             }
             let line = match self.editor.prompt().await? {
                 Line::Text(line) => line,
+                Line::Interrupted if !self.interrupted && subagents::is_awaited(&self.agent) => {
+                    self.interrupted = true;
+                    self.agent.cancel().await?;
+                    self.display.aside("The subagents were stopped. Press Ctrl-C again to quit.");
+                    continue;
+                }
                 Line::Interrupted if !std::mem::replace(&mut self.interrupted, true) => {
                     self.display.aside("Press Ctrl-C again to quit.");
                     continue;
@@ -141,6 +148,25 @@ impl Chat<'_> {
         }
     }
 
+    /// Puts to the user what a subagent in the background asks, if the model has not. Returns whether there was any.
+    async fn answer_subagent(&mut self) -> Result<bool, Exit> {
+        // While its preset reloads there is none.
+        let asks = subagents::asks(&self.agent).await.unwrap_or_default();
+        let Some((task, ask)) =
+            asks.first().filter(|_| self.agent.session().read(|log| !log.in_turn()))
+        else {
+            return Ok(false);
+        };
+        self.display.aside(&format!("{} asks:", task.subagent));
+        let answer = self
+            .decide(ask)
+            .await?
+            .unwrap_or_else(|| Answer::reject(user(), "the user has cancelled it"));
+        subagents::answer(&self.agent, task, ask, answer).await?;
+        self.agent.proceed().start().await.ok();
+        Ok(true)
+    }
+
     /// A change to its preset's row closes an agent.
     async fn reopen(&mut self) -> Result<(), Exit> {
         if self.harness.agents().get(self.agent.id()).is_none() {
@@ -163,11 +189,20 @@ impl Chat<'_> {
                 String::from_iter(listed.map(|(name, what)| format!("/{name:<10}{what}\n")));
             return self.display.say(&(lines + HELP));
         };
+        // Skills tell their users to type `/NAME`.
+        let has = |wanted: &str| commands.list(&self.agent).iter().any(|(name, _)| name == wanted);
+        let as_skill = !has(name) && has("skill");
+        let line = if as_skill {
+            format!("/skill {}", line.trim().trim_start_matches('/'))
+        } else {
+            line.into()
+        };
         tokio::select! {
-                   said = commands.run(&self.agent, line) => match said {
+            said = commands.run(&self.agent, &line) => match said {
                        Ok(text) if text.is_empty() => {}
         Ok(text) => self.display.say(&text),
-                       Err(error) => self.display.error(&error.to_string()),
+                       Err(error) if as_skill => self.display.error(&format!("{error} Nor is there such a command; /help lists them")),
+                Err(error) => self.display.error(&error.to_string()),
                    },
                    _ = self.interrupt.recv() => self.display.aside(""),
                }

@@ -13,7 +13,7 @@ use crate::Program;
 use crate::agent::Setting;
 use crate::args::{AgentOptions, Layers};
 use crate::exit::Exit;
-use crate::home::Home;
+use crate::home::{Home, SERVERS};
 use crate::terminal::note;
 
 pub(crate) const DEFAULT_MODEL: &str = "deepseek/deepseek-flash";
@@ -56,13 +56,21 @@ fn catalogue(home: &Home) -> Result<Catalogue, Exit> {
 }
 
 /// The trust is in this folder, and not in another that a patch makes the workspace.
-fn of_trusted(project: &Path) -> serde_json::Value {
+fn trusted(source: Source, project: &Path, with_servers: bool) -> Source {
     let is_here =
         json!({ "__jsExpr": format!("ctx.fs.workspace === {}", json!(project.to_string_lossy())) });
-    json!([
-        { "id": "hooks", "inject": ["fs"], "config": { "user": true, "project": is_here } },
-        { "id": "standard", "insert": [{ "id": "project-mcp", "name": "mcp_file", "config": { "path": project.join(".mcp.json").to_string_lossy() } }] },
-    ])
+    let hooks =
+        json!({ "id": "hooks", "inject": ["fs"], "config": { "user": true, "project": is_here } });
+    let (mut patches, servers) = (vec![hooks], project.join(SERVERS));
+    if with_servers {
+        let row = json!({ "id": "project-mcp", "name": "mcp_file", "config": { "path": servers.to_string_lossy() } });
+        patches.push(json!({ "id": "standard", "insert": [row] }));
+    } else if servers.is_file() {
+        note(
+            "Not used: .mcp.json, which is newer than your trust in this folder. Read it, and run `dsh trust` again.",
+        );
+    }
+    source.patch("the rows of a trusted folder", json!(patches).to_string())
 }
 
 /// The files of `project` that would count if it were trusted.
@@ -132,7 +140,7 @@ impl Profile {
         let project = std::env::current_dir()?;
         let is_trusted = home.trusts(&project);
         if is_trusted {
-            source = source.patch("dsh trust", of_trusted(&project).to_string());
+            source = trusted(source, &project, home.trusts_servers(&project));
         } else if let unused @ [_, ..] = &untrusted(&project)[..] {
             note(&format!(
                 "Not used: {}. Such files can run any program; if you trust this folder, run `dsh trust`.",

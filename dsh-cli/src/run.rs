@@ -7,12 +7,13 @@ use dsh_core::prelude::*;
 use dsh_core::session::event::Ask;
 use dsh_core::session::{ErrorCode, Failure};
 use dsh_tools::goals::{self, Phase};
+use dsh_tools::subagents;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::agent::{open_agent, stored};
 use crate::args;
 use crate::exit::Exit;
-use crate::profile::Profile;
+use crate::profile::{CUSTOM, Profile};
 use crate::terminal::{Display, options, print};
 use crate::turns::Shown;
 
@@ -67,7 +68,7 @@ pub(crate) async fn finish(
         display.aside(&format!("session {}", agent.id()));
     }
     let stopped = || Exit::failed("the turn was cancelled");
-    let (mut run, goal_before) = (first, goals::of(agent));
+    let (mut run, mut answer, goal_before) = (first, None, goals::of(agent));
     let outcome = loop {
         tokio::select! {
             event = run.next() => match event {
@@ -82,9 +83,15 @@ pub(crate) async fn finish(
                         _ = interrupt.recv() => return agent.cancel().await.map_err(Exit::from).and(Err(stopped())),
                         _ = terminate.recv() => return Err(paused(agent)),
                     };
-                    let Some(next) = next else { break outcome };
-                    display.aside(outcome.text().trim_end());
-                    run = next;
+                    // A reminder that came due meanwhile is no answer to the prompt.
+                    let is_aside = outcome.is_completed() && outcome.prompt.as_str().starts_with(Prompt::id_for("schedule:").as_str());
+                    let (latest, other) = match answer.take() {
+                        Some(earlier) if is_aside => (earlier, Some(outcome)),
+                        earlier => (outcome, earlier),
+                    };
+                    other.inspect(|it: &Outcome| display.aside(it.text().trim_end()));
+                    let Some(next) = next else { break latest };
+                    (run, answer) = (next, Some(latest));
                 }
             },
             _ = interrupt.recv() => match std::mem::replace(&mut cancelled, true) {
@@ -101,6 +108,11 @@ pub(crate) async fn finish(
         print(outcome.text().trim_end_matches('\n'))?;
     }
     verdict(agent, &outcome)?;
+    if let asks @ [_, ..] =
+        &Vec::from_iter(subagents::asks(agent).await?.into_iter().map(|(_, ask)| ask))[..]
+    {
+        return Err(waiting(agent, asks));
+    }
     // Only one that this run has worked on.
     match goals::of(agent).filter(|goal| Some(goal) != goal_before.as_ref()) {
         Some(goal) if matches!(goal.phase, Phase::Blocked | Phase::OutOfBudget) => {
@@ -113,32 +125,34 @@ pub(crate) async fn finish(
     }
 }
 
+fn waiting(agent: &Agent, asks: &[Ask]) -> Exit {
+    let is_custom = agent.local().is_some_and(|it| it.settings().model.provider() == CUSTOM);
+    let request = |ask: &Ask| {
+        let (what, reply) = match ask.to_approve() {
+            Some(call) => {
+                (format!("approval of\n  {} {}\n  {}\n", call.name, call.arguments, ask.text), "")
+            }
+            None => (format!("an answer to\n  {}\n{}", ask.text, options(ask)), " --reply TEXT"),
+        };
+        let which = if asks.len() > 1 { format!(" --ask {}", ask.id) } else { String::new() };
+        let server = if is_custom { " --base-url URL" } else { "" };
+        format!(
+            "it waits for {what}Run `dsh sessions approve {}{which}{reply}{server}`, or with `--reject REASON` to refuse.",
+            agent.id()
+        )
+    };
+    Exit::waiting(Vec::from_iter(asks.iter().map(request)).join("\nAnd "))
+}
+
 fn paused(agent: &Agent) -> Exit {
     Exit::failed(format_args!("the turn is paused; go on with `dsh run --session {}`", agent.id()))
 }
 
 pub(crate) fn verdict(agent: &Agent, outcome: &Outcome) -> Result<(), Exit> {
-    let id = agent.id();
     Err(match &outcome.reason {
         EndReason::Completed => return Ok(()),
         EndReason::Waiting if outcome.asks.is_empty() => paused(agent),
-        EndReason::Waiting => {
-            let line = |ask: &Ask| match ask.to_approve() {
-                Some(call) => {
-                    format!("approval of\n  {} {}\n  {}\n", call.name, call.arguments, ask.text)
-                }
-                None => format!("an answer to\n  {}\n{}", ask.text, options(ask)),
-            };
-            let asks = Vec::from_iter(outcome.asks.iter().map(line)).join("and ");
-            let reply = if outcome.asks.iter().any(|it| it.to_approve().is_none()) {
-                " --reply TEXT"
-            } else {
-                ""
-            };
-            Exit::waiting(format_args!(
-                "it waits for {asks}Run `dsh sessions approve {id}{reply}`, or with `--reject REASON` to refuse."
-            ))
-        }
+        EndReason::Waiting => waiting(agent, &outcome.asks),
         EndReason::Cancelled { .. } => Exit::failed("the turn was cancelled"),
         EndReason::MaxTokens => {
             Exit::failed("the reply was cut off at the model's limit of tokens")

@@ -10,6 +10,8 @@ use dsh_core::session::{
     Block, CustomEvent, Log, LogEvent, RequestId, SessionHeader, SessionId, import,
 };
 use dsh_core::testing::Replay;
+use dsh_tools::schedule::ScheduleChanged;
+use dsh_tools::subagents::{self, Task};
 
 use crate::agent::{Setting, like, open_agent};
 use crate::args::{AgentOptions, Sessions};
@@ -38,8 +40,10 @@ pub(crate) async fn sessions(mut profile: Profile, command: Sessions) -> Result<
         Sessions::Search { text } => search(harness, &text.to_lowercase()).await,
         Sessions::Fork { id, at } => fork(harness, &profile.setting, &id, at).await,
         Sessions::Approve { id, ask, reject, reply, .. } => {
-            let (log, by) = (harness.read_session(&id).await?, crate::chat::user());
-            let ask = choose(&log, ask.as_deref())?;
+            // So that an id which doesn't exist makes no session.
+            let (_, by) = (harness.read_session(&id).await?, crate::chat::user());
+            let agent = open_agent(harness, &profile.setting, &options).await?;
+            let (task, ask) = &choose(&agent, ask.as_deref()).await?;
             let answer = match (reject, reply, ask.to_approve()) {
                 (Some(why), ..) => Answer::reject(by, why),
                 (_, Some(text), None) => Answer::reply(by, crate::terminal::chosen(ask, text)),
@@ -49,10 +53,15 @@ pub(crate) async fn sessions(mut profile: Profile, command: Sessions) -> Result<
                 }
                 _ => return Err(Exit::usage("it waits for an approval; leave out `--reply`")),
             };
-            let agent = open_agent(harness, &profile.setting, &options).await?;
-            crate::run::finish(&profile.home, &agent, agent.answer(&ask.id, answer), false).await
+            let run = match task {
+                Some(task) => {
+                    subagents::answer(&agent, task, ask, answer).await.map(|()| agent.proceed())?
+                }
+                None => agent.answer(&ask.id, answer),
+            };
+            crate::run::finish(&profile.home, &agent, run, false).await
         }
-        Sessions::Replay { id, hooks } => replay(harness, &id, hooks).await,
+        Sessions::Replay { id, hooks } => replay(harness, &profile.setting, &id, hooks).await,
         Sessions::Verify { ids } => verify(harness, ids).await,
         Sessions::Export { file, .. } if file.exists() => {
             Err(Exit::usage(format_args!("{} exists already", file.display())))
@@ -64,14 +73,27 @@ pub(crate) async fn sessions(mut profile: Profile, command: Sessions) -> Result<
     profile.with_harness(work).await
 }
 
-fn choose<'a>(log: &'a Log, wanted: Option<&str>) -> Result<&'a Ask, Exit> {
-    let all = Vec::from_iter(log.asks().map(|it| it.id.as_str()));
-    match Vec::from_iter(log.asks().filter(|it| wanted.is_none_or(|id| it.id.as_str() == id)))[..] {
-        [ask] => Ok(ask),
+/// With its task, if it is that of a subagent in the background.
+async fn choose(agent: &LocalAgent, wanted: Option<&str>) -> Result<(Option<Task>, Ask), Exit> {
+    let mut all = Vec::from_iter(agent.asks().await?.into_iter().map(|ask| (None, ask)));
+    if all.is_empty() {
+        all.extend(subagents::asks(agent).await?.into_iter().map(|(task, ask)| (Some(task), ask)));
+    }
+    let line = |(_, ask): &(_, Ask)| {
+        let call = ask.to_approve().map(|call| format!("{} {}", call.name, call.arguments));
+        format!("\n  {}  {}", ask.id, call.unwrap_or(ask.text.clone()))
+    };
+    match Vec::from_iter(all.iter().filter(|(_, it)| wanted.is_none_or(|id| it.id.as_str() == id)))
+        [..]
+    {
+        [one] => Ok(one.clone()),
         _ if all.is_empty() => {
-            Err(Exit::usage(format_args!("`{}` waits for no approval", log.header().id)))
+            Err(Exit::usage(format_args!("`{}` waits for no approval", agent.id())))
         }
-        _ => Err(Exit::usage(format_args!("choose one with `--ask`, from {all:?}"))),
+        _ => Err(Exit::usage(format_args!(
+            "choose one with `--ask`:{}",
+            String::from_iter(all.iter().map(line))
+        ))),
     }
 }
 
@@ -220,8 +242,25 @@ async fn fork(harness: &Harness, setting: &Setting, id: &str, at: Option<u64>) -
     print(builder.create().await?.id().as_str())
 }
 
-async fn replay(harness: &Harness, id: &str, with_hooks: bool) -> Result<(), Exit> {
+async fn replay(
+    harness: &Harness,
+    setting: &Setting,
+    id: &str,
+    with_hooks: bool,
+) -> Result<(), Exit> {
     let (log, folder) = (harness.export_session(id).await?, tempfile::tempdir()?);
+    let is_timed = |event: &LogEvent| {
+        matches!(event.decode(), Some(Ok(Task { background: true, .. })))
+            || matches!(event.decode(), Some(Ok(ScheduleChanged::Delivered(_))))
+    };
+    if log.records().any(|it| is_timed(&it.event)) {
+        return Err(Exit::usage(
+            "it can't be replayed, since a reminder or a subagent in the background has made timing matter",
+        ));
+    }
+    if let Some(folder) = setting.other_folder(&log) {
+        return Err(Exit::usage(format_args!("`{id}` was begun in {folder}; run this there")));
+    }
     if !with_hooks && log.records().any(|it| it.event.kind() == dsh_tools::HookRan::TYPE) {
         return Err(Exit::usage(
             "hooks ran in this session, and would again; if they may, add `--hooks`",

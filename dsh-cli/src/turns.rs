@@ -6,7 +6,7 @@ use dsh_core::agent::Status;
 use dsh_core::prelude::*;
 use dsh_core::session::event::TurnStart;
 use dsh_core::session::{Log, LogEvent};
-use dsh_tools::subagents::in_background;
+use dsh_tools::subagents::is_awaited;
 
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
@@ -54,7 +54,7 @@ impl Shown {
     /// Like `wait`, but `None` once the agent is idle and no subagent owes it an answer.
     pub(crate) async fn wait_while_busy(&mut self, agent: &LocalAgent) -> Option<Run> {
         loop {
-            let is_owed = !in_background(agent).is_empty();
+            let is_owed = is_awaited(agent);
             let is_running = agent.status().await.is_ok_and(|it| it == Status::Running);
             match self.next(agent) {
                 None if is_running => drop(tokio::time::timeout(LOOK_AGAIN, agent.idle()).await),

@@ -18,7 +18,7 @@
 
 use dsh_core::commands::Commands;
 use dsh_core::prelude::*;
-use dsh_core::sandbox::{Mode, Sandbox};
+use dsh_core::sandbox::Sandbox;
 use dsh_core::session::{CustomEvent, Projection, Record};
 use dsh_core::system_prompt::SystemPrompt;
 use dsh_core::tool::{Guard, Tools};
@@ -116,7 +116,7 @@ async fn switch(agent: LocalAgent, rest: String) -> Result<String> {
 
 /// Plugin: [plan mode](crate::plan), with the tool `exit_plan_mode` and the command `/plan`.
 ///
-/// While it is on, the sandbox is read-only, and only [contained](Tool::contained) calls run, in subagents too.
+/// While it is on, the sandbox is read-only and has no network, and only [contained](Tool::contained) calls run, in subagents too.
 pub async fn plan_mode(
     ctx: Context,
     tools: Inject<Tools>,
@@ -130,7 +130,7 @@ pub async fn plan_mode(
     );
     ctx.on(|call: &Guard| refusal(call));
     ctx.on(|_: &IsEnforced| Some(()));
-    sandbox.limit(&ctx, |agent| if is_on(agent) { Mode::ReadOnly } else { Mode::FullAccess });
+    sandbox.seal(&ctx, is_on);
     prompt.fact(&ctx, "plan", |agent| match (is_on(agent), agent.parent()) {
         (false, _) => String::new(),
         (true, None) => FACT.into(),

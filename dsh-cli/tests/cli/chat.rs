@@ -146,5 +146,11 @@ async fn it_asks_questions_and_shows_the_turns_that_begin_by_themselves() -> Res
     chat.type_in(reminder, "Sip.\n</reminder>\n10 tokens in, 2 out\n\n>").await;
     chat.type_in("\x1b[200~one\ntwo\x1b[201~\r", "Heard: one\ntwo\n10 tokens in, 2 out\n\n>").await;
     chat.type_in("/plan Think\r", "Heard: Think\n10 tokens in, 2 out\n\n>").await;
+    user.write("project/.agents/skills/greet/SKILL.md", "Greet $ARGUMENTS[1].");
+    chat.type_in("/greet Bob Al\r", "Greet Al.\n</skill>\nBob Al\n10 tokens in, 2 out\n\n>").await;
+    chat.type_in("/plan off\r", "Plan mode is off.\n>").await;
+    let later = json!({ "prompt": WIDER, "run_in_background": true });
+    chat.type_in(&format!("call subagent {later}\r"), "why not:").await;
+    chat.type_in("y\r", "</answer>\n10 tokens in, 2 out\n\n>").await;
     Ok(())
 }

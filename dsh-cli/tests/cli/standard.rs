@@ -35,6 +35,11 @@ async fn a_project_s_hooks_and_servers_run_only_once_it_is_trusted() {
     user.run(&["Hi"]).await.ok();
     assert_eq!(ran(), (3, true));
 
+    std::fs::rename(user.at("project/.mcp.json"), user.at("servers")).unwrap();
+    user.dsh(&["trust"]).await.ok();
+    std::fs::rename(user.at("servers"), user.at("project/.mcp.json")).unwrap();
+    assert_has(&user.run(&["Hi"]).await.err, "newer than your trust");
+
     user.write("other/.codex/hooks.json", &hooks("touch untrusted"));
     user.write("home/patch.yml", "- { id: world, config: { workspace: ../other } }");
     user.run(&["Hi"]).await.ok();
@@ -96,5 +101,11 @@ async fn a_question_and_a_subagent_s_approval_are_answered_later() {
         .await
         .fails(3, "approval of\n  bash");
     answer(&[]).await.ok();
+    std::fs::remove_file(user.at("proof")).unwrap();
+
+    let later = call("subagent", json!({ "prompt": WIDER, "run_in_background": true }));
+    user.run(&["-s", "one", &later]).await.fails(3, "approve one --base-url URL");
+    assert_has(&answer(&[]).await.ok(), "A subagent has finished");
     assert!(user.at("proof").exists());
+    user.dsh(&["sessions", "replay", "one"]).await.fails(2, "timing");
 }

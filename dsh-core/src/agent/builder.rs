@@ -277,7 +277,9 @@ impl AgentBuilder {
             header.depth = parent.header().depth.saturating_add(1);
             let name =
                 || format!("{}#{:016x}", header.id, self.agents.context().runtime().random());
-            header.charged_as = is_bound(&parent.to_local()).then(name);
+            // A subagent counts against a budget that its parent gets later, too.
+            header.charged_as =
+                (self.subagent.is_some() || is_bound(&parent.to_local())).then(name);
         }
         if let Some((source, _)) = &self.fork {
             let (sessions, source) = (&self.agents.services().sessions, source.parse()?);
@@ -346,16 +348,14 @@ impl AgentBuilder {
         };
         let (scope, plugins) = (new.scope.clone(), std::mem::take(&mut new.plugins));
         let SessionHeader { parent: paying, charged_as, .. } = session.header();
-        let host = self.subagent.and(self.parent.clone());
         let paying =
             self.parent.filter(|it| charged_as.is_some() && paying.as_ref() == Some(it.id()));
         let services = self.agents.services().clone();
-        let live =
-            Live::new(session, scope, services, plugins, settings, limits, host.clone().or(paying));
+        let live = Live::new(session, scope, services, plugins, settings, limits, paying.clone());
         let publish = reservation.publisher();
         let agent = live.start(parent, reservation, self.keep_alive)?;
         new.kept = true;
-        if let Some(host) = host {
+        if let Some(host) = self.subagent.and(paying) {
             let subagents = &mut host.0.live.control.lock().subagents;
             subagents.retain(|it| it.strong_count() > 0);
             subagents.push(Arc::downgrade(&agent.0));

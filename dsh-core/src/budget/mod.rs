@@ -122,6 +122,13 @@ impl Budget {
         Self { cost: Some(dollars.into()), ..self }
     }
 
+    /// Whether a budget caps each turn of `agent`, which work that outlasts its turn would escape.
+    pub fn caps_turns_of(agent: &LocalAgent) -> bool {
+        let gather = Gather::default();
+        agent.context().emit(&gather);
+        gather.0.into_inner().iter().any(|budget| matches!(budget.per, Per::Turn))
+    }
+
     /// The first cap that `spent` has reached. Steps matter only when another is to open.
     fn reached(&self, spent: &Spend, new_step: bool) -> Option<&'static str> {
         let caps = [

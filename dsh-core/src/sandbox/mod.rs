@@ -29,7 +29,6 @@ use std::sync::Arc;
 pub use confinement::{Access, Confinement};
 use cordis::{Context, Effect, Inject, Plugin, Registry, Result};
 use dsh_session::{CustomEvent, Projection, Record};
-use parking_lot::Mutex;
 pub use protected::protect;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -150,8 +149,8 @@ impl Projection for LoggedMode {
 
 /// Listeners, so that none can shadow another.
 #[derive(cordis::Event)]
-#[event(name = "sandbox/limit", bail(()))]
-struct Limit(LocalAgent, Mutex<Mode>);
+#[event(name = "sandbox/is-sealed", bail(()))]
+struct IsSealed(LocalAgent);
 
 /// The registry of sandbox policies.
 #[cordis::service(name = "sandbox")]
@@ -175,6 +174,7 @@ impl Sandbox {
     fn policy(&self, agent: &LocalAgent) -> SandboxPolicy {
         let mut own =
             self.policies.get(agent.context(), POLICY).as_deref().cloned().unwrap_or_default();
+        own.network &= !self.is_sealed(agent);
         if let Some(most) = agent.parent().map(|parent| self.policy(&parent)) {
             own.network &= most.network;
             own.writable.retain(|path| most.writable.contains(path));
@@ -185,34 +185,32 @@ impl Sandbox {
 
     /// The mode that `agent` has now.
     pub fn mode(&self, agent: &LocalAgent) -> Mode {
-        let limit = Limit(agent.clone(), Mutex::new(Mode::FullAccess));
-        let limited = agent.context().bail(&limit).map_or(Mode::ReadOnly, |_| *limit.1.lock());
+        if self.is_sealed(agent) {
+            return Mode::ReadOnly;
+        }
         let nearest = |agent: &LocalAgent| self.policies.get(agent.context(), POLICY);
         let (logged, own) = (agent.session().project(|LoggedMode(mode)| *mode), nearest(agent));
         let Some(parent) = agent.parent() else {
-            return logged.or(own.map(|it| it.mode)).unwrap_or_default().min(limited);
+            return logged.or(own.map(|it| it.mode)).unwrap_or_default();
         };
         // A policy that a subagent only inherits says no more than its parent's mode does.
         let own = own.filter(|own| nearest(&parent).is_none_or(|it| !std::ptr::eq(&*it, &**own)));
-        own.map(|it| it.mode)
-            .into_iter()
-            .chain(logged)
-            .fold(self.mode(&parent).min(limited), Mode::min)
+        own.map(|it| it.mode).into_iter().chain(logged).fold(self.mode(&parent), Mode::min)
     }
 
-    /// Keeps the mode of each agent in the scope of `ctx` to what `most` gives for it, whatever else is set.
+    /// Makes the sandbox read-only and without network, whatever else is set, for each agent in the scope of `ctx` while
+    /// it passes `test`.
     #[track_caller]
-    pub fn limit(
+    pub fn seal(
         &self,
         ctx: &Context,
-        most: impl Fn(&LocalAgent) -> Mode + Send + Sync + 'static,
+        test: impl Fn(&LocalAgent) -> bool + Send + Sync + 'static,
     ) -> Effect {
-        let lower = move |Limit(agent, least): &Limit| {
-            let (most, mut least) = (most(agent), least.lock());
-            *least = most.min(*least);
-            None::<()>
-        };
-        ctx.on(lower).label(POLICY_LABEL)
+        ctx.on(move |IsSealed(agent): &IsSealed| test(agent).then_some(())).label(POLICY_LABEL)
+    }
+
+    fn is_sealed(&self, agent: &LocalAgent) -> bool {
+        !matches!(agent.context().bail(&IsSealed(agent.clone())), Ok(None))
     }
 
     /// Whether the commands of `agent` may use the network.

@@ -5,20 +5,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dsh_core::agent::Agents;
+use dsh_core::cordis::CancelToken;
 use dsh_core::credentials::Credentials;
 use dsh_core::model::{Chunk, ChunkStream, ModelAdapter};
 use dsh_core::prelude::*;
-use dsh_core::sandbox::Workspace;
+use dsh_core::sandbox::{Sandbox, Workspace};
 use dsh_core::session::event::Finish;
 use dsh_core::session::{
-    CustomEvent, ErrorCode, Failure, Request, RequestId, Role, SessionId, Source,
+    Appended, CustomEvent, ErrorCode, Failure, LogEvent, Request, RequestId, Role, SessionId,
+    Source,
 };
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use super::link::{Event, Link, Task};
+use super::link::{Event, Link, Stop, Task};
 use super::{AcpAgent, PERMISSION};
 
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
@@ -118,10 +120,43 @@ impl Adapter {
             earlier: history.iter().take(known).filter_map(line).collect(),
             new: new().filter_map(said).collect(),
         };
-        let (link, session, go) = Link::start(ctx, workspace.spawn(command).await?, task).await?;
+        let (process, stop) = (workspace.spawn(command).await?, self.stop_for(&child));
+        let (link, session, go) = Link::start(ctx, process, task, stop).await?;
         child.record(&AcpPrompted { session, messages: history.len() }).await?;
         go.send(()).ok();
         Ok(link)
+    }
+
+    /// The program must end with the subagent's turn, when its parent is cancelled, and when that one's sandbox narrows.
+    /// All of those can happen while the subagent is closed.
+    fn stop_for(&self, child: &LocalAgent) -> Stop {
+        let rights = |agent: &LocalAgent| {
+            agent.context().get::<Sandbox>().map(|it| (it.mode(agent), it.has_network(agent)))
+        };
+        let (token, at_start, root) =
+            (CancelToken::new(), rights(&self.parent), self.parent.root());
+        let (own, parent, child, ctx) =
+            (token.clone(), self.parent.id().clone(), child.id().clone(), root.context().clone());
+        let top = root.id().clone();
+        let listener = root.context().on(move |Appended { session, record, .. }: &Appended| {
+            let is_narrower = || {
+                let now = ctx.get::<Agents>().and_then(|it| rights(&it.get(&parent)?.local()?));
+                now.zip(at_start).is_some_and(|(now, then)| now.0 < then.0 || then.1 && !now.1)
+            };
+            let is_above = [&top, &parent].contains(&session.id());
+            let must_stop = match &record.event {
+                LogEvent::TurnStop(end) => {
+                    *session.id() == child
+                        || is_above && matches!(end.reason, EndReason::Cancelled { .. })
+                }
+                LogEvent::Custom(_) => is_above && is_narrower(),
+                _ => false,
+            };
+            if must_stop {
+                own.cancel();
+            }
+        });
+        Stop { token, listener }
     }
 
     /// Gives the link back if the reply goes on.

@@ -16,7 +16,7 @@ use agent_client_protocol::v1::schema::{
 use agent_client_protocol::{
     Agent, ByteStreams, Client, on_receive_notification, on_receive_request,
 };
-use dsh_core::cordis::{Context, Result};
+use dsh_core::cordis::{CancelToken, Context, Effect, Result};
 use dsh_core::model::Chunk;
 use dsh_core::serde_json::{Value, json};
 use dsh_core::session::event::Finish;
@@ -41,6 +41,18 @@ pub(super) enum Event {
     Ended(Result<Finish, String>),
 }
 
+/// What else ends a process.
+pub(super) struct Stop {
+    pub(super) token: CancelToken,
+    pub(super) listener: Effect,
+}
+
+impl Drop for Stop {
+    fn drop(&mut self) {
+        self.listener.dispose();
+    }
+}
+
 /// Dropping it cancels the prompt, and ends the process.
 pub(super) struct Link(mpsc::Receiver<Event>);
 
@@ -53,9 +65,10 @@ impl Link {
         ctx: &Context,
         process: Process,
         task: Task,
+        stop: Stop,
     ) -> Result<(Self, String, oneshot::Sender<()>)> {
         let ((events, received), (ready, is_ready)) = (mpsc::channel(64), oneshot::channel());
-        ctx.spawn(run(process, task, ready, events)).label("an ACP program");
+        ctx.spawn(run(process, task, ready, events, stop)).label("an ACP program");
         let mut link = Self(received);
         match ctx
             .runtime()
@@ -81,15 +94,17 @@ async fn run(
     task: Task,
     ready: Ready,
     events: mpsc::Sender<Event>,
+    stop: Stop,
 ) {
     let mut errors = Capture::default();
     let talk = async {
         let abandoned = async {
-            events.closed().await;
+            stop.token.until_cancelled(events.closed()).await;
+            stop.token.cancel();
             tokio::time::sleep(TO_STOP).await;
         };
         let ended = tokio::select! {
-            ended = converse(stdin, stdout, task, ready, &events) => ended.map_err(|error| error.to_string()),
+            ended = converse(stdin, stdout, task, ready, &events, &stop.token) => ended.map_err(|error| error.to_string()),
             () = abandoned => Ok(StopReason::Cancelled),
         };
         // Its input is closed, and it may want to save its session.
@@ -116,9 +131,11 @@ async fn converse(
     task: Task,
     ready: Ready,
     events: &mpsc::Sender<Event>,
+    stop: &CancelToken,
 ) -> agent_client_protocol::Result<StopReason> {
     // Loading a session replays it.
     let is_live = &AtomicBool::new(false);
+    let has_answered = &AtomicBool::new(false);
     let hear = async move |note: SessionNotification, _| {
         let chunk = match note.update {
             SessionUpdate::AgentMessageChunk(ContentChunk {
@@ -133,6 +150,7 @@ async fn converse(
             _ => return Ok(()),
         };
         if is_live.load(SeqCst) {
+            has_answered.fetch_or(matches!(&chunk, Chunk::Text(text) if !text.is_empty()), SeqCst);
             events.send(Event::Said(chunk)).await.ok();
         }
         Ok(())
@@ -142,6 +160,7 @@ async fn converse(
             async move |request: RequestPermissionRequest,
                         responder,
                         connection: ConnectionTo<Agent>| {
+                has_answered.store(false, SeqCst);
                 let answer = decide(request, events.clone());
                 connection.spawn(async move { responder.respond(answer.await) })
             },
@@ -160,11 +179,16 @@ async fn converse(
             pin!(agent.send_request(PromptRequest::new(session.clone(), prompt)).block_task());
         tokio::select! {
             reply = &mut reply => return Ok(reply?.stop_reason),
-            () = events.closed() => agent.send_notification(CancelNotification::new(session))?,
+            () = stop.cancelled() => agent.send_notification(CancelNotification::new(session))?,
         }
         Ok(reply.await?.stop_reason)
     };
-    client.connect_with(ByteStreams::new(stdin, stdout), main).await
+    let ended = client.connect_with(ByteStreams::new(stdin, stdout), main).await?;
+    // An empty reply would be taken for a model's failure.
+    if ended == StopReason::EndTurn && !has_answered.load(SeqCst) {
+        events.send(Event::Said(Chunk::Text("[It gave no answer.]".into()))).await.ok();
+    }
+    Ok(ended)
 }
 
 /// Returns the session, and the parts of the prompt for it.

@@ -83,11 +83,12 @@ fn read(bytes: &[u8]) -> Result<BTreeMap<String, Entry>> {
         return Ok(BTreeMap::new());
     }
     // The parser's message may quote a token.
-    let place = |error: serde_json::Error| {
-        format!(
+    let place = |error: serde_json::Error| match error.is_data() {
+        false => error.to_string(),
+        true => format!(
             "line {} doesn't fit `{{ \"mcpServers\": {{ NAME: {{ \"command\" or \"url\": … }} }} }}`",
             error.line()
-        )
+        ),
     };
     Ok(serde_json::from_str::<File>(text).map_err(place)?.servers)
 }
@@ -127,22 +128,25 @@ impl Entry {
         let name =
             Vec::from_iter(words.map(|it| it.replace(|it: char| !it.is_ascii_alphanumeric(), "-")))
                 .join("_");
-        let mut server =
-            match (self.kind.map(|it| it.to_lowercase()).as_deref(), &self.command, &self.url) {
-                (None | Some("stdio"), Some(command), None) => {
-                    let args = self.args.iter().map(|it| expand(it)).collect::<Result<Vec<_>>>()?;
-                    McpServer::stdio(name, expand(command)?, args)
-                        .cwd(expand(self.cwd.as_deref().unwrap_or("."))?)
-                        .set(PROJECT, project)
-                }
-                (None | Some("http" | "streamable-http"), None, Some(url)) => {
-                    McpServer::http(name, expand(url)?)
-                }
-                (Some(kind @ ("sse" | "ws")), ..) => {
-                    return Err(format!("the type `{kind}` is not supported").into());
-                }
-                _ => return Err("it needs a `command`, or the `url` of an HTTP server".into()),
-            };
+        let mut server = match (
+            self.kind.map(|it| it.trim().to_lowercase()).as_deref(),
+            &self.command,
+            &self.url,
+        ) {
+            (None | Some("stdio"), Some(command), None) => {
+                let args = self.args.iter().map(|it| expand(it)).collect::<Result<Vec<_>>>()?;
+                McpServer::stdio(name, expand(command)?, args)
+                    .cwd(expand(self.cwd.as_deref().unwrap_or("."))?)
+                    .set(PROJECT, project)
+            }
+            (None | Some("http" | "streamable-http"), None, Some(url)) => {
+                McpServer::http(name, expand(url)?)
+            }
+            (Some(kind @ ("sse" | "ws")), ..) => {
+                return Err(format!("the type `{kind}` is not supported").into());
+            }
+            _ => return Err("it needs a `command`, or the `url` of an HTTP server".into()),
+        };
         let variables = self
             .env
             .into_iter()

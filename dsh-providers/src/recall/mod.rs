@@ -49,7 +49,7 @@ pub fn sqlite_recall(path: impl Into<PathBuf>) -> BoxPlugin {
         ctx.on(move |AgentCreated { agent, .. }: &AgentCreated| {
             let (own, realm, session) = (own.clone(), Realm::of(agent), agent.session().clone());
             open.get_or_insert_with(agent, |ctx| {
-                drop(ctx.defer(move || async move { own.add(realm, &session).await }))
+                drop(ctx.defer(move || async move { own.add_last(realm, &session).await }))
             })
             .ok();
         });
@@ -87,6 +87,15 @@ impl Index {
     ) -> Result<T> {
         let mut db = self.db.clone().lock_owned().await;
         Ok(blocking(&self.path, move || Ok(work(&mut db)?)).await?)
+    }
+
+    /// While its turn was parked, another process may have removed it.
+    async fn add_last(&self, realm: Realm, session: &Session) -> Result<()> {
+        self.add(realm, session).await;
+        if let Err(StoreError::NotFound(id)) = self.sessions.info(&self.ctx, session.id()).await {
+            self.with(|db| index::forget(db, &Removed::Session(id))).await?;
+        }
+        Ok(())
     }
 
     /// What fails now is made up for the next time.

@@ -128,6 +128,12 @@ async fn command(agent: LocalAgent, line: String) -> Result<String> {
             agent.record(&changed).await?;
             next_round(&agent, word).await?;
         }
+        word if !word.contains(char::is_whitespace) && word.is_ascii() => {
+            return Err(
+                "give `pause`, `resume`, a goal of several words, or nothing to see the goal"
+                    .into(),
+            );
+        }
         _ => start(&agent, line).await?,
     }
     Ok(of(&agent).map_or("There is no goal.".into(), |goal| goal.summary()))

@@ -1,5 +1,7 @@
 //! A call of ours, as the other products' hooks know it.
 
+use std::path::{Path, PathBuf};
+
 use dsh_core::prelude::*;
 use dsh_core::sandbox::{Mode, Workspace};
 use dsh_core::serde_json::Value;
@@ -20,8 +22,8 @@ const TOOLS: [Row; 16] = [
     ("grep", &["Grep"], &[("include", "glob")]),
     ("web_fetch", &["WebFetch"], &[]),
     ("web_search", &["WebSearch"], &[]),
-    ("subagent", &["Agent", "Task", "spawn_agent"], &[("provider", "subagent_type")]),
-    ("subagent_fork", &["Agent", "Task", "spawn_agent"], &[]),
+    ("subagent", &["Agent", "Task"], &[("provider", "subagent_type")]),
+    ("subagent_fork", &["Agent", "Task"], &[]),
     ("todo_write", &["TodoWrite", "update_plan"], &[]),
     ("skill", &["Skill"], &[("name", "skill")]),
     ("ask_user_question", &["AskUserQuestion"], &[]),
@@ -42,8 +44,30 @@ pub(super) struct Translated {
     pub(super) input: Value,
 }
 
-/// The call for each product.
-pub(super) async fn translate(call: &Call) -> [Translated; 2] {
+/// The absolute path of the file that `call` names, and then its target if that differs. It has at least a `None`.
+pub(super) async fn paths(call: &Call) -> Vec<Option<String>> {
+    let found = async {
+        let name = if call.name() == "str_replace_editor" { "path" } else { "file_path" };
+        let given = Path::new(call.arguments()[name].as_str()?);
+        let workspace = Workspace::in_mode(call.agent(), Mode::FullAccess).await.ok()?;
+        let target = workspace.to_read(given).await.ok()?;
+        let is_plain = !given.starts_with("~") && given.iter().all(|part| part != "..");
+        let named = match is_plain {
+            true => PathBuf::from_iter(workspace.root().join(given).components()),
+            false => workspace
+                .to_read(given.parent()?)
+                .await
+                .ok()?
+                .join(given.file_name().unwrap_or_default()),
+        };
+        let both = if named == target { vec![target] } else { vec![named, target] };
+        Some(both.iter().map(|it| Some(it.to_string_lossy().into())).collect())
+    };
+    found.await.unwrap_or(vec![None])
+}
+
+/// The call for each product, with `path` as its file's.
+pub(super) fn translate(call: &Call, path: Option<String>) -> [Translated; 2] {
     let arguments = call.arguments();
     let (names, renamed): (&[&str], _) = match (call.name(), arguments["command"].as_str()) {
         ("str_replace_editor", Some("view")) => (&["Read"], EDITOR),
@@ -61,11 +85,8 @@ pub(super) async fn translate(call: &Call) -> [Translated; 2] {
             .map(|(name, value)| (rename(name), value.clone()))
             .filter(|(name, _)| !name.is_empty()),
     );
-    if let Some(path) = input["file_path"].as_str().filter(|_| !names.is_empty())
-        && let Ok(workspace) = Workspace::in_mode(call.agent(), Mode::FullAccess).await
-        && let Ok(whole) = workspace.to_read(path).await
-    {
-        input["file_path"] = whole.to_string_lossy().into();
+    if let Some(path) = path.filter(|_| !names.is_empty()) {
+        input["file_path"] = path.into();
     }
     if let Some(queries) = input["queries"].as_array().filter(|_| names == ["WebSearch"]) {
         input["query"] = Vec::from_iter(queries.iter().filter_map(Value::as_str)).join("\n").into();
@@ -78,6 +99,7 @@ pub(super) async fn translate(call: &Call) -> [Translated; 2] {
             names: all(&["apply_patch", "Edit", "Write"]),
             input: json!({ "command": patch(&input) }),
         },
+        ["Agent", ..] => Translated { names: all(&["spawn_agent", "Agent"]), input: input.clone() },
         _ => Translated { names: all(names), input: input.clone() },
     };
     [Translated { names: all(names), input }, for_codex]

@@ -4,6 +4,8 @@ use dsh_core::Result;
 use dsh_core::serde_json::Value;
 use fancy_regex::Regex;
 
+const MAX_WORDS: usize = 100;
+
 pub(super) enum Matcher {
     Any,
     Names(Vec<String>),
@@ -73,16 +75,20 @@ impl Condition {
         }
         match (&self.argument, input["command"].as_str(), input["file_path"].as_str()) {
             (Some(argument), Some(command), _) if self.tool == "Bash" => {
-                // What expands could be anything.
+                // What expands could be anything, and any word could begin a command, as after `sudo`.
+                let could_fit = |part: &str| {
+                    let words = Vec::from_iter(
+                        part.split_whitespace().map(|it| it.replace(['"', '\''], "")),
+                    );
+                    words.len() > MAX_WORDS
+                        || (0..words.len()).any(|at| {
+                            let from_here = words[at..].join(" ");
+                            let name = words[at].rfind('/').map_or(0, |slash| slash + 1);
+                            argument.fits(&from_here) || argument.fits(&from_here[name..])
+                        })
+                };
                 command.contains(['$', '`', '\\'])
-                    || command.split([';', '&', '|', '\n', '(', ')', '{', '}']).any(|part| {
-                        let words = part.split_whitespace().map(|it| it.trim_matches(['"', '\'']));
-                        let is_prelude = |it: &&str| {
-                            it.contains('=')
-                                || ["if", "then", "else", "do", "while", "!", "time"].contains(it)
-                        };
-                        argument.fits(&Vec::from_iter(words.skip_while(is_prelude)).join(" "))
-                    })
+                    || command.split([';', '&', '|', '\n', '(', ')', '{', '}']).any(could_fit)
             }
             (Some(argument), _, Some(path)) => argument.fits(path),
             _ => true,

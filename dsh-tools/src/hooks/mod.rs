@@ -4,9 +4,11 @@ mod calls;
 mod matcher;
 mod points;
 mod runner;
+mod scripts;
 mod settings;
 mod verdict;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -14,11 +16,11 @@ use dsh_core::agent::PerAgent;
 use dsh_core::cordis::Plugin;
 use dsh_core::prelude::*;
 use dsh_core::sandbox::{Access, protect};
-use dsh_core::world::{Fs, Kind, Processes, Shell};
+use dsh_core::world::{Fs, Processes, Shell};
 pub use runner::HookRan;
-use runner::{PROJECT, Runner};
+use runner::Runner;
 use serde::Deserialize;
-use settings::{Hook, Product, Settings};
+use settings::{Product, Settings};
 
 use crate::project;
 
@@ -33,12 +35,11 @@ const OF_PROJECT: [(Product, &str); 4] = [
     (Product::Codex, ".codex/config.toml"),
     (Product::Codex, ".codex/hooks.json"),
 ];
-const SCRIPTS: [&str; 10] = ["sh", "bash", "zsh", "py", "js", "mjs", "cjs", "ts", "rb", "pl"];
 
 /// Plugin: runs the command hooks that Claude Code's and Codex's settings name. Needs the `hooks` feature.
 ///
 /// **Hooks run outside the sandbox**, in the world that this is mounted in, so give it only files that you trust. Agents
-/// can't change those files, or the scripts that they name. It fails if one is not valid, and
+/// can't change those files, or the folders of the scripts that they name; for more, see [`sandboxed`](Self::sandboxed). It fails if one is not valid, and
 /// [reports](Context::report) each hook that it can't run.
 ///
 /// ```
@@ -56,6 +57,8 @@ pub struct Hooks {
     claude_code: Vec<PathBuf>,
     /// More files in Codex's format.
     codex: Vec<PathBuf>,
+    /// Whether hooks run in their agent's sandbox.
+    sandboxed: bool,
 }
 
 impl Hooks {
@@ -86,6 +89,12 @@ impl Hooks {
         self
     }
 
+    /// Runs each hook in its agent's world and sandbox, so that code which the agent has written gains nothing by it. A
+    /// hook that then fails blocks what it was asked about, and those of `SessionEnd` don't run.
+    pub fn sandboxed(self) -> Self {
+        Self { sandboxed: true, ..self }
+    }
+
     async fn read(&self, ctx: &Context, fs: &dyn Fs) -> Result<Settings> {
         let usual =
             OF_USER.iter().filter(|_| self.user).chain(OF_PROJECT.iter().filter(|_| self.project));
@@ -96,7 +105,7 @@ impl Hooks {
         let mut settings = Settings::default();
         for (product, named, is_usual) in files {
             let path = project::locate(fs, named).await?;
-            protect(ctx, &path, Access::Read);
+            guard(ctx, fs, named.into()).await?;
             let read = match project::text(fs, &path).await {
                 Ok(Some(text)) => settings.read(product, named, &text),
                 Ok(None) if is_usual => continue,
@@ -108,7 +117,7 @@ impl Hooks {
             })?;
             if !left_out.is_empty() {
                 ctx.report(format!(
-                    "{} has what is not supported, and never runs: {}",
+                    "{} has what is not supported, and has no effect: {}",
                     path.display(),
                     left_out.join(", ")
                 ));
@@ -121,48 +130,17 @@ impl Hooks {
             .map(PathBuf::from)
             .chain(folders.filter(|_| self.user).map(|it| Path::new("~").join(it)))
         {
-            protect(ctx, project::locate(fs, &folder).await?, Access::Read);
-            protect(ctx, folder, Access::Read);
+            guard(ctx, fs, folder).await?;
         }
-        Ok(settings.finish())
+        Ok(settings.finish(self.sandboxed))
     }
 }
 
-/// The files that its command seems to run.
-async fn scripts(fs: &dyn Fs, hook: &Hook) -> Vec<PathBuf> {
-    let line = Vec::from_iter(
-        [&hook.handler.command]
-            .into_iter()
-            .chain(hook.handler.args.iter().flatten())
-            .map(String::as_str),
-    )
-    .join(" ");
-    let tops = [
-        format!("${{{PROJECT}}}"),
-        format!("${PROJECT}"),
-        "$(git rev-parse --show-toplevel)".into(),
-    ];
-    let line = tops
-        .iter()
-        .fold(line, |line, top| line.replace(top, "."))
-        .replace("$HOME", "~")
-        .replace(['"', '\''], "");
-    let mut found = Vec::new();
-    for word in line
-        .split(|it: char| it.is_whitespace() || ";&|()".contains(it))
-        .filter(|it| (1..256).contains(&it.len()))
-    {
-        let is_script = Path::new(word)
-            .extension()
-            .map_or(word.contains('/'), |it| SCRIPTS.iter().any(|kind| it == *kind));
-        if is_script
-            && let Ok(path) = project::locate(fs, word.as_ref()).await
-            && fs.stat(&path).await.is_ok_and(|it| it.is_some_and(|it| it.kind == Kind::File))
-        {
-            found.push(path);
-        }
-    }
-    found
+/// By its target, and by its name, so that one in the workspace's top can't be made or replaced.
+async fn guard(ctx: &Context, fs: &dyn Fs, path: PathBuf) -> Result<()> {
+    protect(ctx, project::locate(fs, &path).await?, Access::Read);
+    protect(ctx, path, Access::Read);
+    Ok(())
 }
 
 impl Plugin for Hooks {
@@ -174,11 +152,11 @@ impl Plugin for Hooks {
         (Inject(fs), Inject(processes), Inject(shell)): Self::Params,
     ) -> Result<()> {
         let settings = self.read(&ctx, &*fs).await?;
-        for hook in &settings.hooks {
-            scripts(&*fs, hook)
-                .await
-                .into_iter()
-                .for_each(|path| drop(protect(&ctx, path, Access::Read)));
+        let handlers = settings.hooks.iter().map(|hook| &hook.handler);
+        for path in BTreeSet::from_iter(
+            handlers.flat_map(|it| scripts::to_protect(it, &fs.places().workspace)),
+        ) {
+            guard(&ctx, &*fs, path).await?;
         }
         let tasks = PerAgent::new(&ctx, "hooks in the background");
         points::listen(

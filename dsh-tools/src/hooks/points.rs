@@ -10,9 +10,10 @@ use dsh_core::tool::{Asking, PostExecute};
 use dsh_core::turn::{Admission, PreStep, TurnStopping};
 use futures_util::future::join_all;
 
-use super::calls::{response, translate};
+use super::calls::{paths, response, translate};
 use super::runner::{Runner, SOURCE, Subject, agent_type, message};
 use super::settings::{Point, Product};
+use super::verdict::Said;
 use crate::context::{Opening, Place};
 
 #[derive(Default, Clone)]
@@ -126,16 +127,25 @@ fn at_end(ctx: &Context, runner: &Arc<Runner>, agent: &LocalAgent) {
         // When it is the hooks that unload, the session goes on.
         if !runner.ctx.is_stale() {
             let hooks = runner.matching(Point::SessionEnd, &Subject::Name("other"));
-            join_all(hooks.into_iter().map(|at| runner.judge(&runner.settings.hooks[at], &input)))
-                .await;
+            join_all(
+                hooks.into_iter().map(|at| runner.judge(&runner.settings.hooks[at], None, &input)),
+            )
+            .await;
         }
     });
 }
 
 async fn before_call(runner: Arc<Runner>, call: PreExecute) -> Result<Verdict> {
-    let (point, translated) = (Point::PreToolUse, translate(&call).await);
-    let said =
-        runner.run(call.agent(), point, Subject::Call(&call, &translated), |_| json!({})).await?;
+    let (point, mut said) = (Point::PreToolUse, Said::default());
+    // A guard of a path must be passed by neither a link to it nor a link in its place.
+    for path in paths(&call).await {
+        let translated = translate(&call, path);
+        said = said.and(
+            runner
+                .run(call.agent(), point, Subject::Call(&call, &translated), |_| json!({}))
+                .await?,
+        );
+    }
     if !said.context.is_empty() {
         // After an approval, the policies are asked again.
         let prompt = Prompt::new(message(point, &said.context.join("\n")));
@@ -156,7 +166,7 @@ async fn on_ask(runner: Arc<Runner>, asking: Asking) -> Result<Option<Answer>> {
     if asking.ask.kind != AskKind::Approval {
         return Ok(None);
     }
-    let translated = translate(&asking).await;
+    let translated = translate(&asking, paths(&asking).await.remove(0));
     let said = runner
         .run(agent, Point::PermissionRequest, Subject::Call(&asking, &translated), |_| json!({}))
         .await?;
@@ -195,7 +205,7 @@ async fn after_call(
         ) => return Ok(output),
         Some(_) => Point::PostToolUseFailure,
     };
-    let (translated, text) = (translate(&call).await, output.text());
+    let (translated, text) = (translate(&call, paths(&call).await.remove(0)), output.text());
     let fields = |product| match (point, product) {
         (Point::PostToolUse, _) | (_, Product::Codex) => {
             json!({ "tool_response": response(product, product.pick(&translated), text.clone()) })

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use dsh_core::agent::{Cancel, PerAgent};
 use dsh_core::prelude::*;
-use dsh_core::sandbox::{Mode, Sandbox};
+use dsh_core::sandbox::{Mode, Sandbox, Workspace};
 use dsh_core::serde_json::Value;
 use dsh_core::session::CustomEvent;
 use dsh_core::session::event::CancelCause;
@@ -13,6 +13,7 @@ use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
 use super::calls::Translated;
+use super::matcher::Matcher;
 use super::settings::{Hook, Point, Product, Settings};
 use super::verdict::Said;
 use crate::context::tagged;
@@ -159,7 +160,13 @@ impl Runner {
                 let work = self.clone().in_background(agent.clone(), at, input);
                 self.tasks.get_or_insert_with(agent, Context::clone)?.spawn(work).label("a hook");
             } else {
-                awaited.push(async move { self.judge(hook, &input).await });
+                // A plan is approved only by a hook that names it.
+                let is_unmeant = input["tool_name"] == "ExitPlanMode"
+                    && !matches!(hook.matcher, Matcher::Names(_));
+                awaited.push(async move {
+                    let (said, ran) = self.judge(hook, Some(agent), &input).await;
+                    (Said { allows: said.allows && !is_unmeant, ..said }, ran)
+                });
             }
         }
         let mut all = Said::default();
@@ -180,7 +187,7 @@ impl Runner {
         input: Value,
     ) -> Result<()> {
         let hook = &self.settings.hooks[at];
-        let (said, ran) = self.judge(hook, &input).await;
+        let (said, ran) = self.judge(hook, Some(&agent), &input).await;
         agent.record(&ran).await?;
         for text in &said.context {
             agent.inject(message(hook.point, text)).await?;
@@ -191,8 +198,13 @@ impl Runner {
         Ok(())
     }
 
-    pub(super) async fn judge(&self, hook: &Hook, input: &Value) -> (Said, HookRan) {
-        let ended = self.execute(hook, input).await;
+    pub(super) async fn judge(
+        &self,
+        hook: &Hook,
+        agent: Option<&LocalAgent>,
+        input: &Value,
+    ) -> (Said, HookRan) {
+        let ended = self.execute(hook, agent, input).await;
         let said = match &ended {
             Ok(ended) => Said::of(hook, input, ended),
             Err(error) => Said::failure(hook, format!("could not be run: {error}")),
@@ -204,7 +216,12 @@ impl Runner {
         (said, ran)
     }
 
-    async fn execute(&self, hook: &Hook, input: &Value) -> Result<Finished> {
+    async fn execute(
+        &self,
+        hook: &Hook,
+        agent: Option<&LocalAgent>,
+        input: &Value,
+    ) -> Result<Finished> {
         let project = self.fs.places().workspace.to_string_lossy();
         let expand = |word: &String| word.replace(&format!("${{{PROJECT}}}"), &project);
         let mut command = match &hook.handler.args {
@@ -216,7 +233,11 @@ impl Runner {
         {
             command = command.env(name, value);
         }
-        let process = self.processes.spawn(command.env(PROJECT, &project)).await?;
+        let command = command.env(PROJECT, &project);
+        let process = match agent.filter(|_| hook.is_sandboxed) {
+            Some(agent) => Workspace::of(agent).await?.spawn(command).await?,
+            None => self.processes.spawn(command).await?,
+        };
         Ok(process
             .finish_or_stop(
                 format!("{input}\n").as_bytes(),

@@ -38,6 +38,7 @@ pub(super) struct Hook {
     pub(super) matcher: Matcher,
     pub(super) condition: Option<Condition>,
     pub(super) handler: Handler,
+    pub(super) is_sandboxed: bool,
 }
 
 #[derive(Clone, PartialEq, Deserialize)]
@@ -67,7 +68,7 @@ impl Hook {
     }
 
     pub(super) fn blocks_on_failure(&self) -> bool {
-        self.handler.on_failure.as_deref() == Some("block")
+        (self.is_sandboxed || self.handler.on_failure.as_deref() == Some("block"))
             && ![Point::Stop, Point::SubagentStop].contains(&self.point)
     }
 }
@@ -125,7 +126,14 @@ impl Settings {
             (name.clone(), it.as_str().map_or_else(|| it.to_string(), String::from))
         }));
 
-        let mut left_out = Vec::new();
+        let has_rules =
+            |kind: &&str| file["permissions"][*kind].as_array().is_some_and(|it| !it.is_empty());
+        let mut left_out = Vec::from_iter(
+            ["deny", "ask"]
+                .into_iter()
+                .filter(has_rules)
+                .map(|kind| format!("`permissions.{kind}`")),
+        );
         // Codex keeps some of its own state among the events.
         let events = file["hooks"]
             .as_object()
@@ -146,7 +154,8 @@ impl Settings {
                     left_out.push(format!("a `{name}` hook of the type `{kind}`"));
                     continue;
                 }
-                let handler = Handler::deserialize(handler).map_err(|error| at(&error))?;
+                let handler = serde_path_to_error::deserialize::<_, Handler>(handler)
+                    .map_err(|error| at(&error))?;
                 let matcher = Matcher::new(matcher.as_deref().unwrap_or_default())
                     .map_err(|error| at(&error))?;
                 let condition = handler
@@ -155,13 +164,22 @@ impl Settings {
                     .map(Condition::new)
                     .transpose()
                     .map_err(|error| at(&error))?;
-                self.hooks.push(Hook { product, point, matcher, condition, handler });
+                self.hooks.push(Hook {
+                    product,
+                    point,
+                    matcher,
+                    condition,
+                    handler,
+                    is_sandboxed: false,
+                });
             }
         }
         Ok(left_out)
     }
 
-    pub(super) fn finish(mut self) -> Self {
+    pub(super) fn finish(mut self, sandboxed: bool) -> Self {
+        self.hooks.retain(|hook| !sandboxed || hook.point != Point::SessionEnd);
+        self.hooks.iter_mut().for_each(|hook| hook.is_sandboxed = sandboxed);
         self.hooks.retain(|hook| !self.off.contains(&hook.product));
         self
     }

@@ -69,6 +69,10 @@ impl Said {
             }
             (Some(Ok(json)), _) => Self::of_json(hook, input, &json),
             (_, 2) => Self::default(),
+            // Such as one that was too long to be read whole.
+            (Some(Err(_)), _) if output.contains("\"deny\"") || output.contains("\"block\"") => {
+                Self { blocks: vec!["a hook has blocked it".into()], ..Self::default() }
+            }
             (Some(Err(error)), 0) => Self::failure(hook, format!("printed bad JSON: {error}")),
             (None, 0)
                 if [Point::SessionStart, Point::SubagentStart, Point::UserPromptSubmit]

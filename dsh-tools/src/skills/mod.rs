@@ -119,9 +119,12 @@ impl Library {
             by_name.or_else(|| all.iter().find(|(_, it)| it.file_name() == Some(name.as_ref())))
         else {
             let names = Vec::from_iter(all.iter().map(|(skill, _)| &skill.name));
-            return Err(invalid(format_args!(
-                "There is no skill `{name:.100}`. The skills are: {names:?}."
-            )));
+            let fault = if name.is_empty() {
+                "Name a skill.".into()
+            } else {
+                format!("There is no skill `{name:.100}`.")
+            };
+            return Err(invalid(format_args!("{fault} The skills are: {names:?}.")));
         };
         let folder = folder.to_string_lossy();
         let body = skill.body.replace("${CLAUDE_SKILL_DIR}", &folder);
@@ -131,6 +134,8 @@ impl Library {
     async fn start(self, agent: LocalAgent, line: String) -> Result<String> {
         let (name, rest) = line.split_once(char::is_whitespace).unwrap_or((&line, ""));
         let body = self.body(&agent, name, |it| it.is_for_user).await?;
+        let one = |body: String, (at, word)| body.replace(&format!("$ARGUMENTS[{at}]"), word);
+        let body = rest.split_whitespace().take(100).enumerate().fold(body, one);
         let task = if body.contains("$ARGUMENTS") {
             body.replace("$ARGUMENTS", rest)
         } else {

@@ -1,7 +1,7 @@
 //! Waiting in a call for a subagent's answer.
 
 use dsh_core::agent::Cancel;
-use dsh_core::cordis::BoxFuture;
+use dsh_core::cordis::{BoxFuture, Effect};
 use dsh_core::prelude::*;
 use dsh_core::session::event::CancelCause;
 use dsh_core::session::{Appended, ErrorCode, Failure, LogEvent};
@@ -36,6 +36,15 @@ pub(super) fn read_text(run: Run) -> BoxFuture<'static, Result<String, Failure>>
     })
 }
 
+/// A call that parks is dropped.
+struct Undo(Option<Effect>);
+
+impl Drop for Undo {
+    fn drop(&mut self) {
+        self.0.take().map(|effect| effect.dispose());
+    }
+}
+
 /// Sends `prompt`, which must have a key, and puts what `child` asks to the user of `call`.
 pub(super) async fn see_through(
     call: &Call,
@@ -45,13 +54,13 @@ pub(super) async fn see_through(
     read: Reader,
 ) -> Result<String> {
     let (own, label) = (call.clone(), name.to_owned());
-    let progress = child.local().map(|child| {
+    let _progress = Undo(child.local().map(|child| {
         child.context().on(move |it: &Appended| {
             if let LogEvent::ToolCall(it) = &it.record.event {
                 own.progress(format!("{label}: {:.100} {:.200}", it.call.name, it.call.arguments));
             }
         })
-    });
+    }));
     let work = async {
         let mut answered = None;
         loop {
@@ -71,7 +80,6 @@ pub(super) async fn see_through(
         }
     };
     let ended = call.cancellation().until_cancelled(work).await;
-    progress.map(|effect| effect.dispose());
     if let Some(ended) = ended {
         return Ok(ended?);
     }

@@ -20,8 +20,10 @@ mod foreground;
 pub(crate) mod tasks;
 
 pub use agent_tool::{agent_tool, typed_agent_tool};
-use background::Watchers;
+use background::{IsAwaited, Watchers};
+pub use background::{answer, asks, is_awaited};
 use dsh_core::agent::{Agents, Cancel, Proceeding, Status, StatusChanged};
+use dsh_core::budget::Budget;
 use dsh_core::prelude::*;
 use dsh_core::session::event::CancelCause;
 use dsh_core::session::{SessionState, Sessions};
@@ -85,7 +87,8 @@ async fn give(
         Some(task) => task,
         None => {
             // A subagent's answer ends its work, so it could not be told later.
-            let background = task.run_in_background == Some(true) && agent.parent().is_none();
+            let may_outlast = agent.parent().is_none() && !Budget::caps_turns_of(agent);
+            let background = task.run_in_background == Some(true) && may_outlast;
             let kinds =
                 agent.context().get::<Subagents>().map(|it| it.list(agent)).unwrap_or_default();
             if task.prompt.trim().is_empty() || kinds.iter().all(|(kind, _)| *kind != provider) {
@@ -95,6 +98,13 @@ async fn give(
                 )));
             }
             let subagent = match name {
+                // A new prompt would close its turn.
+                Some(name) if asks(agent).await?.iter().any(|(it, _)| it.subagent == name) => {
+                    return Err(format!(
+                        "{name} waits for the user. Call `wait_agent`, or `interrupt_agent`, first."
+                    )
+                    .into());
+                }
                 Some(name) => name,
                 None => Subagent::of_call(&call, "").await?.name().into(),
             };
@@ -234,6 +244,8 @@ pub async fn subagent_tools(
         list_agents(),
     ]);
     register(&ctx, &tools, all.map(Tool::contained))?;
+    let own = watchers.clone();
+    ctx.on(move |IsAwaited(agent): &IsAwaited| own.is_at_work(agent).then_some(()));
     let own = watchers.clone();
     ctx.on(move |it: &Proceeding| own.catch_up(&it.agent));
     ctx.on(move |it: &StatusChanged| {

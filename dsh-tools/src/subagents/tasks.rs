@@ -53,6 +53,8 @@ pub(super) struct Tasks {
     pub(super) all: Vec<Task>,
     /// Those in the background that are not settled, each with its sequence number.
     owed: Vec<(u64, Task)>,
+    /// The sequence number of the last cancelled turn's end, which stopped all before it.
+    cancelled_at: u64,
     /// How many there have been in the background since a person last spoke.
     pub(super) unattended: usize,
 }
@@ -61,7 +63,7 @@ impl Projection for Tasks {
     fn apply(&mut self, record: &Record) {
         match &record.event {
             LogEvent::TurnEnd(end) if matches!(end.reason, EndReason::Cancelled { .. }) => {
-                self.owed.clear()
+                self.cancelled_at = record.seq
             }
             LogEvent::UserMessage(it) if it.source == Source::User => self.unattended = 0,
             event if let Some(Ok(Settled { call })) = event.decode() => {
@@ -82,6 +84,13 @@ pub fn in_background(agent: &LocalAgent) -> Vec<Task> {
     let own = agent.header().shared_len();
     agent.session().project(|it: &Tasks| {
         it.owed.iter().filter(|(seq, _)| *seq >= own).map(|(_, it)| it.clone()).collect()
+    })
+}
+
+/// Whether a turn was cancelled while `task` was in the background.
+pub(super) fn is_stopped(agent: &LocalAgent, task: &Task) -> bool {
+    agent.session().project(|it: &Tasks| {
+        it.owed.iter().any(|(seq, own)| own.call == task.call && *seq < it.cancelled_at)
     })
 }
 

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 
 use cordis::Result;
 use dsh_session::event::{EndReason, InboxAdded, InboxReplaced, Queue, TurnEnd};
-use dsh_session::{Log, LogEvent, Message, Source};
+use dsh_session::{Log, LogEvent, Message, Projection, Source};
 
+use super::script::{Counts, append_missing};
 use crate::LocalAgent;
 use crate::agent::Prompt;
 use crate::testing::crashes::family::subagents_at_rest;
@@ -50,7 +51,10 @@ pub(super) fn check_replayable(log: &Log) -> Result<()> {
     let cut_short =
         |end: &TurnEnd| matches!(end.reason, EndReason::Cancelled { .. } | EndReason::Interrupted);
     if log.in_turn() || ends(log).any(cut_short) {
-        return Err("it has a turn that was cancelled or cut short; record one that ends".into());
+        return Err(
+            "it has a turn that was cancelled or cut short, or still waits; record one that ends"
+                .into(),
+        );
     }
     ends(log).next().map(drop).ok_or_else(|| "it has no turn".into())
 }
@@ -100,6 +104,7 @@ pub(super) fn check_none_lost(recorded: &Log, replayed: &Log) -> Result<()> {
 }
 
 pub(super) async fn send(recorded: &Log, agent: &LocalAgent) -> Result<()> {
+    let between = events_between_turns(recorded);
     for (done, mut inputs) in (0..).zip(turns(recorded)) {
         agent.idle().await?;
         subagents_at_rest(agent).await?;
@@ -110,6 +115,9 @@ pub(super) async fn send(recorded: &Log, agent: &LocalAgent) -> Result<()> {
         // A plugin may have started this turn itself, or have queued some of its input.
         if agent.session().read(|log| log.position().turn) > done {
             continue;
+        }
+        if let Some(events) = between.get(done as usize) {
+            append_missing(agent, events)?;
         }
         for queued in agent.inbox().await? {
             let same = |added: &InboxAdded| added.message.content == queued.message.content;
@@ -131,5 +139,29 @@ pub(super) async fn send(recorded: &Log, agent: &LocalAgent) -> Result<()> {
             None => continue,
         };
     }
-    Ok(agent.idle().await?)
+    agent.idle().await?;
+    between
+        .last()
+        .filter(|_| !agent.session().read(Log::in_turn))
+        .map_or(Ok(()), |events| append_missing(agent, events))
+}
+
+/// Those of plugins before each turn and after the last, such as a change of mode. Like prompts, they came from outside.
+fn events_between_turns(log: &Log) -> Vec<Vec<(usize, LogEvent)>> {
+    let (mut all, mut counts, mut in_turn) = (vec![Vec::new()], Counts::default(), false);
+    for record in log.records() {
+        match (&record.event, all.last_mut()) {
+            (LogEvent::TurnStart(_), _) => in_turn = true,
+            (LogEvent::TurnEnd(_), _) => {
+                in_turn = false;
+                all.push(Vec::new());
+            }
+            (event @ LogEvent::Custom(_), Some(events)) if !in_turn => {
+                events.push((counts.of(event), event.clone()))
+            }
+            _ => {}
+        }
+        counts.apply(record);
+    }
+    all
 }

@@ -13,6 +13,7 @@ use dsh_session::{
 use futures_util::stream;
 use parking_lot::Mutex;
 
+use crate::LocalAgent;
 use crate::agent::is_keyed;
 use crate::budget::Charge;
 use crate::model::{ChunkStream, LlmStream};
@@ -118,7 +119,7 @@ pub(super) struct Outputs {
 
 /// How many events of each plugin's type a log has.
 #[derive(Default)]
-struct Counts(HashMap<String, usize>);
+pub(super) struct Counts(HashMap<String, usize>);
 
 impl Projection for Counts {
     fn apply(&mut self, record: &Record) {
@@ -129,9 +130,17 @@ impl Projection for Counts {
 }
 
 impl Counts {
-    fn of(&self, event: &LogEvent) -> usize {
+    pub(super) fn of(&self, event: &LogEvent) -> usize {
         self.0.get(event.kind()).copied().unwrap_or(0)
     }
+}
+
+/// Appends each of `events` that the log is one short of.
+pub(super) fn append_missing(agent: &LocalAgent, events: &[(usize, LogEvent)]) -> Result<()> {
+    let mut missing = events
+        .iter()
+        .filter(|(nth, event)| agent.session().project(|it: &Counts| it.of(event) == *nth));
+    Ok(missing.try_for_each(|(_, event)| agent.session().append(event.clone()).map(drop))?)
 }
 
 fn events_of_calls(log: &Log) -> HashMap<CallId, Vec<(usize, LogEvent)>> {
@@ -203,12 +212,9 @@ impl Outputs {
                 ToolOutput::error(ErrorCode::Plugin, "This call did not run in the recording.")
             });
             // Those of policies are there already.
-            let (session, events) =
-                (call.agent().session(), outputs.events.get(call.id()).into_iter().flatten());
-            let mut missing =
-                events.filter(|(nth, event)| session.project(|it: &Counts| it.of(event) == *nth));
-            let logged = missing.try_for_each(|(_, event)| session.append(event.clone()).map(drop));
-            async { Ok(logged.map(|()| output)?) }
+            let logged =
+                append_missing(call.agent(), outputs.events.get(call.id()).map_or(&[], |it| it));
+            async { logged.map(|()| output) }
         });
         let first = ctx.listen().priority(i32::MAX).prepend();
         let after = first.on(move |event: PostExecute, next: Next<PostExecute>| {

@@ -124,6 +124,27 @@ async fn a_cancel_reaches_it_and_a_restart_sends_no_prompt_twice() -> Result<()>
 }
 
 #[tokio::test]
+#[ignore = "needs a sandbox, and the Python of DSH_TEST_PYTHON"]
+async fn it_is_stopped_while_it_waits_for_permission_and_when_the_sandbox_narrows() -> Result<()> {
+    let project = Project::new();
+    let user = project.user(&[]).await?;
+    assert_eq!(user.start("subagent", task("write a")).await?.reason, EndReason::Waiting);
+    user.agent.cancel().await?;
+    eventually(|| project.text("calls") == "new, prompt, cancel").await;
+
+    user.ok(
+        "subagent",
+        json!({ "prompt": "hang", "provider": "other", "run_in_background": true }),
+    )
+    .await;
+    eventually(|| project.text("calls").ends_with("prompt")).await;
+    let sandbox = user.local().context().get::<dsh_core::sandbox::Sandbox>().unwrap();
+    sandbox.set_mode(&user.local(), Mode::ReadOnly).await?;
+    eventually(|| user.told("subagents").concat().contains("agent-2 did not finish")).await;
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_program_that_is_missing_or_speaks_no_acp_fails_its_call() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let missing = agent_tool("missing", "", AcpAgent::new("no-such-program", [""; 0]));

@@ -373,17 +373,107 @@ async fn settings_that_are_not_valid_keep_the_harness_from_starting() -> Result<
 #[tokio::test]
 #[ignore = "needs a sandbox"]
 async fn an_agent_can_neither_change_nor_plant_a_hook() -> Result<()> {
-    let project =
-        Project::with(json!({ "Stop": [hook("", "sh \"$CLAUDE_PROJECT_DIR\"/scripts/check.sh")] }));
-    project.write("scripts/check.sh", "true");
+    let commands = [
+        "sh \"${CLAUDE_PROJECT_DIR:-.}/my hooks/check\" 2>/dev/null || true",
+        "cd \"$CLAUDE_PROJECT_DIR\" && cd tools && ./a; bash -c 'python3 -B ../more/missing.py'",
+        "./top.sh && sh absent.sh && sh deep/link.sh && cat notes.md >> logs/all; npm run lint; eslint src/a.js",
+    ];
+    let project = Project::with(json!({ "SessionEnd": commands.map(|it| hook("never", it)) }));
+    [
+        "my hooks/check",
+        "tools/a",
+        "more/helper.py",
+        "top.sh",
+        "real/target",
+        "src/a.js",
+        "deep/x",
+        "notes.md",
+    ]
+    .iter()
+    .for_each(|it| project.write(it, "true"));
+    std::os::unix::fs::symlink("../real/target", project.0.path().join("deep/link.sh"))?;
     let user = User::of(project.setup(harness(), Mode::WorkspaceWrite)).await?;
-    for path in [".claude/settings.local.json", ".codex/hooks.json", "scripts/check.sh"] {
+    let guarded = [
+        ".claude/settings.local.json",
+        ".codex/hooks.json",
+        "my hooks/check",
+        "tools/a",
+        "more/missing.py",
+        "more/helper.py",
+        "top.sh",
+        "absent.sh",
+        "deep/link.sh",
+        "real/target",
+    ];
+    for path in guarded {
         user.fails("write", json!({ "file_path": path, "content": "x" }), "refused").await;
-        user.bash(&format!("mv scripts moved; mkdir -p $(dirname {path}); echo planted > {path}"))
-            .await;
+        user.bash(&format!("d=$(dirname '{path}'); mv \"$d\" moved; rm -rf '{path}'; mkdir -p \"$d\"; echo planted > '{path}'")).await;
         assert!(!project.text(path).contains("planted"), "{path}");
     }
-    assert!(!project.0.path().join(".codex").exists());
+    user.bash("mkdir lint && touch src/b.js && echo mine > notes.md").await;
+    assert!(project.text("notes.md") == "mine\n" && !project.0.path().join(".codex").exists());
+
+    let linked = Project::with(json!({ "SessionEnd": [hook("never", "./link.sh")] }));
+    linked.write("real/target", "true");
+    std::os::unix::fs::symlink("real/target", linked.0.path().join("link.sh"))?;
+    let user = User::of(linked.setup(harness(), Mode::WorkspaceWrite)).await?;
+    let said = user
+        .call("bash", json!({ "command": "rm link.sh; echo planted > link.sh; echo went on" }))
+        .await
+        .result
+        .text();
+    assert!(linked.text("link.sh") == "true" && said.contains("went on"), "{said}");
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs a sandbox"]
+async fn a_sandboxed_hook_can_do_no_more_than_its_agent_and_blocks_if_it_fails() -> Result<()> {
+    let project = Project::with(json!({}));
+    project.write(
+        "work/hooks.json",
+        json!({ "hooks": { "UserPromptSubmit": [hook("", "touch ran ../escaped")] } }).to_string(),
+    );
+    let world = local_world(project.0.path().join("work"));
+    let user = User::of(
+        project
+            .1
+            .of(harness())
+            .plugin(world)
+            .plugin(Hooks::new().claude_code("hooks.json").sandboxed()),
+    )
+    .await?;
+    assert!(matches!(user.agent.run("Hi").await?.reason, EndReason::Blocked { .. }));
+    assert!(
+        project.0.path().join("work/ran").exists() && !project.0.path().join("escaped").exists()
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn no_link_or_prefix_gets_a_call_past_a_guard_and_no_catch_all_approves_a_plan() -> Result<()>
+{
+    let guard = |rule: &str| json!({ "hooks": [{ "command": "exit 2", "if": rule }] });
+    let allow = says(json!({ "hookSpecificOutput": { "decision": { "behavior": "allow" } } }));
+    let project = Project::with(
+        json!({ "PreToolUse": [guard("Read(.env)"), guard("Bash(touch *)")], "PermissionRequest": [hook("", &allow)] }),
+    );
+    ["secret", "a/.env"].iter().for_each(|it| project.write(it, "key"));
+    std::os::unix::fs::symlink("secret", project.0.path().join(".env"))?;
+    std::os::unix::fs::symlink("a/.env", project.0.path().join("alias"))?;
+    let user =
+        User::of(project.setup(harness(), Mode::FullAccess).plugin(dsh_tools::plan_mode)).await?;
+    for path in [".env", "alias", "a/../.env"] {
+        user.fails("read", json!({ "file_path": path }), "denied").await;
+    }
+    for command in ["X=\"a b\" touch b", "timeout 5 /bin/touch c", "until to'uch' d; do :; done"] {
+        user.fails("bash", json!({ "command": command }), "denied").await;
+    }
+    dsh_tools::plan::set(&user.local(), true).await?;
+    assert_eq!(
+        user.start("exit_plan_mode", json!({ "plan": "# Go" })).await?.reason,
+        EndReason::Waiting
+    );
     Ok(())
 }
 

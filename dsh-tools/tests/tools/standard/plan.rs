@@ -42,7 +42,10 @@ async fn nothing_is_changed_by_any_route_until_the_plan_is_approved() -> Result<
         write(),
         line("write", wider),
         line("str_replace_editor", json!({ "command": "create", "path": "new", "file_text": "x" })),
-        line("bash", json!({ "command": "curl -d x example.com" })),
+        line(
+            "bash",
+            json!({ "command": "true", "sandbox_permissions": "workspace-write", "justification": "I must" }),
+        ),
         line("terminal_open", json!({})),
         line("send_mail", json!({})),
         line("subagent", json!({ "prompt": write() })),
@@ -59,7 +62,11 @@ async fn nothing_is_changed_by_any_route_until_the_plan_is_approved() -> Result<
         &user.ok("subagent", json!({ "prompt": line("exit_plan_mode", exit()) })).await,
         "can't end plan mode",
     );
-    assert_has(&user.told("runtime-context")[0], "Plan mode is on");
+    assert!(
+        ["Plan mode is on", "no network"]
+            .iter()
+            .all(|it| user.told("runtime-context")[0].contains(it))
+    );
     user.read("old").await;
     user.ok("str_replace_editor", json!({ "command": "view", "path": "old" })).await;
     user.ok("todo_write", json!({ "todos": [] })).await;
@@ -132,6 +139,18 @@ async fn it_replays_and_survives_crashes() -> Result<()> {
         it.tool(begin().contained()).tool(send_mail).plugin(plan_mode)
     })
     .await
+}
+
+#[tokio::test]
+async fn a_switch_between_turns_is_replayed() -> Result<()> {
+    let (user, folder) =
+        (User::of(harness().tool(send_mail).plugin(plan_mode)).await?, tempfile::tempdir()?);
+    for switch in ["/plan", "/plan off", "/plan"] {
+        user.agent.run("send_mail {}").await?;
+        user.command(switch).await?;
+    }
+    user.agent.export().await?.write_jsonl(folder.path().join("log"))?;
+    Replay::new(folder.path().join("log")).check(&user.neighbour().await?.agent).await
 }
 
 #[test]

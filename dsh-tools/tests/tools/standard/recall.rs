@@ -87,6 +87,14 @@ async fn deleting_a_session_or_erasing_its_owner_leaves_nothing_in_the_index() -
     without_index.delete_session(&ids[2]).await?;
     assert_eq!(found(&user(&harness, "bob", "").await?, "cockatoo dodo").await, 2);
     assert!(!on_disk("cockatoo"));
+
+    let asking = Tool::new("ask", "", |_: NoArgs| async { Ok(()) })
+        .policy(|_: Call| async { Ok(Verdict::ask("why")) });
+    let parked = harness.agent(MODEL).tool(asking).create().await?;
+    parked.run("ask {}\nechidna").await?;
+    without_index.delete_session(parked.id()).await?;
+    parked.dispose().await.ok();
+    assert!(!on_disk("echidna"));
     Ok(())
 }
 

@@ -183,6 +183,26 @@ async fn a_child_never_has_more_permission_or_budget_than_its_parent() -> Result
 }
 
 #[tokio::test]
+async fn no_task_outlasts_a_budget_per_turn_or_escapes_one_that_comes_later() -> Result<()> {
+    let user = User::of(harness().plugin(subagent_tools)).await?;
+    user.agent.run(sub("Hi")).await?;
+    user.harness.context().plugin(Budget::per_turn().steps(3)).ready().await?;
+    let again = line("send_message", json!({ "subagent_id": "agent-1", "message": "nothing {}" }));
+    assert!(matches!(
+        user.agent.run([&*again; 4].join("\n")).await?.reason,
+        EndReason::Limit { .. }
+    ));
+    let steps = user
+        .child(0)
+        .await
+        .records()
+        .filter(|it| matches!(it.event, LogEvent::StepStart(_)))
+        .count();
+    assert_eq!((steps, in_background(&user.local())), (3, vec![]));
+    Ok(())
+}
+
+#[tokio::test]
 async fn approvals_surface_at_the_parent_through_a_restart() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let start = async || {
@@ -229,6 +249,8 @@ async fn a_cancel_reaches_children_in_the_foreground_and_the_background() -> Res
         );
     }
     assert_eq!(user.agent.log().await?.position().turn, turns);
+    user.agent.run("Hi").await?;
+    assert_eq!(user.told("subagents").concat().matches("was stopped").count(), 2);
     Ok(())
 }
 
@@ -252,6 +274,12 @@ async fn a_child_in_the_background_reports_answers_and_can_be_continued_and_stop
     user.at_rest().await;
     assert_has(&user.told("subagents")[2], "Call `wait_agent`");
     assert_has(&user.ok("list_agents", json!({})).await, "agent-1 (fresh) is waiting");
+    user.fails(
+        "send_message",
+        json!({ "subagent_id": "agent-1", "message": "Well?" }),
+        "waits for the user",
+    )
+    .await;
     let (asked, paid) =
         user.asked("wait_agent", json!({ "subagent_id": "agent-1" }), Answer::approve("ada")).await;
     assert_eq!(
