@@ -1,7 +1,6 @@
 //! This crate's plugins, as [config](dsh_core::config) names them. Needs the `loader` feature.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 use dsh_core::config::{Catalogue, LocalPath};
 use dsh_core::model::{ModelInfo, Price};
@@ -98,7 +97,7 @@ fn provider(it: ProviderConfig) -> Provider {
 
 #[cfg(feature = "local")]
 #[derive(Deserialize, JsonSchema)]
-struct World<P = PathBuf> {
+struct World<P = std::path::PathBuf> {
     /// The folder that agents work in.
     workspace: P,
     /// More variables for commands.
@@ -144,7 +143,7 @@ fn command(it: Behind) -> crate::CommandWorld {
 #[derive(Deserialize, JsonSchema)]
 struct E2b {
     template: String,
-    workspace: Option<PathBuf>,
+    workspace: Option<std::path::PathBuf>,
     #[serde(default)]
     network: bool,
 }
@@ -192,7 +191,7 @@ struct Mcp {
     server: String,
     #[serde(default)]
     args: Vec<String>,
-    cwd: Option<PathBuf>,
+    cwd: Option<std::path::PathBuf>,
     /// Variables or headers.
     #[serde(default)]
     set: BTreeMap<String, String>,
@@ -217,7 +216,7 @@ struct Mcp {
 #[derive(Deserialize, JsonSchema)]
 struct McpFile {
     /// From the workspace, such as `.mcp.json`.
-    path: PathBuf,
+    path: std::path::PathBuf,
 }
 
 #[cfg(feature = "acp")]
