@@ -63,3 +63,19 @@ mod standard {}
 #[cfg(feature = "tools")]
 #[doc = include_str!("../docs/subagents.md")]
 mod subagents {}
+
+#[cfg(feature = "tools")]
+#[doc = include_str!("../docs/minimal.md")]
+mod minimal {}
+
+#[cfg(feature = "script")]
+#[doc = include_str!("../docs/ptc.md")]
+mod ptc {}
+
+#[cfg(feature = "script")]
+#[doc = include_str!("../docs/creator.md")]
+mod creator {}
+
+#[cfg(feature = "script")]
+#[doc = include_str!("../docs/scripts.md")]
+mod scripts {}

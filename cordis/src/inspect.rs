@@ -10,7 +10,7 @@ use crate::diagnosis::{Diagnosis, Examiner};
 use crate::event::Mode;
 use crate::kernel::{FiberId, Node};
 use crate::service::Visibility;
-use crate::{EffectInfo, EffectKind, Fiber, FiberState};
+use crate::{Context, EffectInfo, EffectKind, Fiber, FiberState};
 
 /// Text is indented no deeper than this, so that its size stays proportional to the tree's.
 const DEEPEST_INDENT: usize = 32;
@@ -93,6 +93,18 @@ pub(crate) fn as_text<S: Serializer>(value: &impl fmt::Display, to: S) -> Result
     to.collect_str(value)
 }
 
+impl Context {
+    /// Like [`Fiber::inspect`] of the root, with only what applies here: the fibers of this scope and of those that it
+    /// lies in.
+    pub fn inspect(&self) -> Tree {
+        let is_around =
+            |node: &Node| self.env.scope.lineage().any(|scope| scope.id == node.env.scope.id);
+        // The root is the first fiber, and the last to go.
+        let root = self.kernel().graph.lock().nodes.get(0).map_or(FiberId::REFUSED, |node| node.id);
+        Fiber::new(self.kernel().clone(), root).inspect_where(is_around)
+    }
+}
+
 impl Fiber {
     /// What it and its descendants are doing now: their states and effects, why any is pending or
     /// failed, and who provides and listens to what. It is empty once the fiber is disposed.
@@ -100,6 +112,10 @@ impl Fiber {
     /// A cause is followed through eight pending providers; [`diagnose`](Self::diagnose) goes all the
     /// way.
     pub fn inspect(&self) -> Tree {
+        self.inspect_where(|_| true)
+    }
+
+    fn inspect_where(&self, is_shown: impl Fn(&Node) -> bool) -> Tree {
         let graph = self.kernel.graph.lock();
         let mut examiner = Examiner::new(&graph);
         // Following each link of a long chain to its end would take quadratic time.
@@ -107,7 +123,7 @@ impl Fiber {
         let (mut fibers, mut services, mut slots) = (Vec::new(), Vec::new(), HashMap::new());
         let mut stack: Vec<(FiberId, usize)> = vec![(self.id, 0)];
         while let Some((id, depth)) = stack.pop() {
-            let Some(node) = graph.get(id) else { continue };
+            let Some(node) = graph.get(id).filter(|node| is_shown(node)) else { continue };
             let provided = node.provisions.iter().map(|provision| (&provision.slot, None));
             for (slot, dependent) in
                 provided.chain(node.needs.iter().map(|need| (&need.slot, Some(id.serial))))

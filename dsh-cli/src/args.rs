@@ -35,7 +35,7 @@ pub(crate) struct Layers {
 
 #[derive(Args, Clone, Default, PartialEq)]
 pub(crate) struct AgentOptions {
-    /// `standard`, `minimal`, or one from your config
+    /// `standard`, `minimal`, `ptc`, `creator`, or one from your config
     #[arg(long, value_name = "NAME")]
     pub(crate) preset: Option<String>,
     /// As `provider/model`; with --base-url, the server's own name for it
@@ -167,6 +167,8 @@ pub(crate) enum Config {
     Check,
     /// Print the JSON Schema of rows
     Schema,
+    /// Print the TypeScript declarations for script plugins
+    Types,
 }
 
 #[derive(Subcommand)]

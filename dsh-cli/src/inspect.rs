@@ -14,6 +14,7 @@ pub(crate) fn config(
 ) -> Result<(), Exit> {
     match command {
         Config::Schema => print(&serde_json::to_string_pretty(&catalogue.schema())?),
+        Config::Types => print(dsh_script::declarations(&[]).trim_end()),
         Config::Dump => {
             let rows = catalogue.compose(source)?;
             print(dump(&rows).trim_end())?;

@@ -21,6 +21,9 @@ pub(crate) const DEFAULT_PRESET: &str = "standard";
 /// The provider that `--base-url` makes.
 pub(crate) const CUSTOM: &str = "custom";
 
+/// The folder in the home where agents save presets.
+const PRESETS: &str = "presets";
+
 pub(crate) struct Profile {
     pub(crate) catalogue: Catalogue,
     pub(crate) source: Source,
@@ -34,6 +37,7 @@ fn catalogue(home: &Home) -> Result<Catalogue, Exit> {
     let value = |name| match name {
         "SESSIONS" => serde_json::to_string(&home.path().join("sessions")),
         "HOME" => serde_json::to_string(home.path()),
+        "PRESETS" => serde_json::to_string(&home.path().join(PRESETS)),
         "RECALL" => serde_json::to_string(&home.path().join("recall.db")),
         "CREDENTIALS" => serde_json::to_string(&credentials),
         "NO_CREDENTIALS" => serde_json::to_string(&!credentials.exists()),
@@ -49,7 +53,7 @@ fn catalogue(home: &Home) -> Result<Catalogue, Exit> {
         .and(dsh_providers::config::catalogue())
         .and(dsh_tools::catalogue())
         .plugin("slash_commands", crate::slash::slash_commands)
-        .evaluator(dsh_script::Expressions)
+        .and(dsh_script::catalogue(&[]))
         .bundle("base", base)
         .bundle("headless", include_str!("bundles/headless.yml"))
         .bundle("interactive", include_str!("bundles/interactive.yml")))
@@ -110,9 +114,11 @@ impl Profile {
         layers: &Layers,
         front: &str,
     ) -> Result<Self, Exit> {
-        let mut bundles =
-            [["core", "standard", "minimal", "base"].map(String::from).into(), program.bundles]
-                .concat();
+        let mut bundles = [
+            ["core", "standard", "script", "minimal", "base"].map(String::from).into(),
+            program.bundles,
+        ]
+        .concat();
         let folder = layers
             .profile
             .as_ref()
@@ -136,6 +142,10 @@ impl Profile {
         }
         let first = bundles.iter().enumerate().filter(|(at, name)| !bundles[..*at].contains(name));
         let mut source = first.fold(Source::empty(), |source, (_, name)| source.bundle(name));
+
+        source = dsh_script::creator::saved_presets(home.path().join(PRESETS))
+            .iter()
+            .fold(source, Source::optional_patch_file);
 
         let project = std::env::current_dir()?;
         let is_trusted = home.trusts(&project);

@@ -31,12 +31,14 @@
 //! | connect a model, or change how it is retried | [`model`] |
 //! | use files and commands from a tool | [`sandbox`], [`world`], [`jobs`] |
 //! | start agents inside another, or search an index | [`subagent`], [`memory`] |
+//! | call tools from a tool, or run a script | [`tool::InnerCalls`], [`code`] |
 //! | keep a plugin's own state | [`storage`], [`settings`] |
 //! | read or extend the log | [`session`] |
 //! | write any other plugin | [`cordis`] |
 
 pub mod agent;
 pub mod budget;
+pub mod code;
 pub mod commands;
 pub mod compaction;
 #[cfg(feature = "loader")]
@@ -50,6 +52,8 @@ pub mod memory;
 pub mod model;
 mod output;
 pub mod sandbox;
+#[cfg(feature = "json-schema")]
+mod schema;
 pub mod settings;
 pub mod storage;
 pub mod subagent;

@@ -50,6 +50,11 @@ impl Wanted {
         Self { schema: Arc::new(schema) }
     }
 
+    #[cfg(feature = "json-schema")]
+    pub(crate) fn by(schema: Value) -> Option<Self> {
+        (schema["type"] == "object").then(|| Self { schema: Arc::new(schema) })
+    }
+
     pub(crate) fn apply(&self, settings: &mut Settings) {
         settings.output_schema = Some(self.schema.clone());
     }
@@ -126,7 +131,7 @@ pub(crate) fn read<T: DeserializeOwned + JsonSchema>(answer: &str) -> Result<T, 
 
 /// Models put JSON in a code fence, or a sentence around an object. Anything more is ambiguous, and so are
 /// square brackets in prose.
-fn find_json(answer: &str) -> Result<(&str, Value), String> {
+pub(crate) fn find_json(answer: &str) -> Result<(&str, Value), String> {
     let inner = || answer.get(answer.find('{')?..=answer.rfind('}')?).filter(|it| it.contains('"'));
     let fenced = || match answer.split("```").collect::<Vec<_>>()[..] {
         [_, code, _] => Some(code.split_once('\n')?.1),

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use cordis::Result;
-use cordis::loader::Evaluator;
+use dsh_core::cordis::Result;
+use dsh_core::cordis::loader::Evaluator;
 use rquickjs::{CatchResultExt, Context, Function, Runtime};
 use serde_json::{Map, Value};
 
@@ -31,7 +31,7 @@ const RUN: &str = r#"(source, variables, services) => {
 /// reads as null.
 ///
 /// ```
-/// use cordis::loader::{Catalogue, Evaluator};
+/// use dsh_core::cordis::loader::{Catalogue, Evaluator};
 /// use dsh_script::Expressions;
 ///
 /// let catalogue = Catalogue::new().evaluator(Expressions);

@@ -62,7 +62,7 @@ pub use lsp::lsp_tool;
 pub use plan::plan_mode;
 #[cfg(feature = "loader")]
 pub use presets::catalogue;
-pub use presets::{minimal, standard};
+pub use presets::{STANDARD_PERSONA, minimal, standard};
 pub use questions::question_tool;
 pub use recall::Recall;
 pub use schedule::schedule_tools;

@@ -7,7 +7,8 @@ use dsh_core::system_prompt::Section;
 
 use crate::{Instructions, Skills, Titles};
 
-const STANDARD: &str = "You are a software engineer who works in the user's project. Read before you change, make the \
+/// The system prompt of [`standard`], for presets that build on it.
+pub const STANDARD_PERSONA: &str = "You are a software engineer who works in the user's project. Read before you change, make the \
     smallest change that does the job, and check it by running it. Say plainly what you did, and what you could not do.";
 const MINIMAL: &str =
     "You are a software engineer with a shell and an editor. Use them to do what the user asks.";
@@ -24,7 +25,7 @@ const MINIMAL: &str =
 /// let builder = Harness::builder().plugin(dsh_tools::standard().model("deepseek/deepseek-flash"));
 /// ```
 pub fn standard() -> Preset {
-    standard_plugins().section(persona(STANDARD))
+    standard_plugins().section(persona(STANDARD_PERSONA))
 }
 
 /// The preset `minimal`: a persistent `bash` and `str_replace_editor`, and a system prompt that nothing adds to. It
@@ -89,10 +90,10 @@ pub fn catalogue() -> dsh_core::config::Catalogue {
     all.bundle("standard", scope("standard", "bare_standard", &parts()))
         .bundle("minimal", scope("minimal", "minimal", &[]))
         .factory("standard", |it: PresetConfig| {
-            it.plugin(standard_plugins(), Some(persona(STANDARD)))
+            it.plugin(standard_plugins(), Some(persona(STANDARD_PERSONA)))
         })
         .factory("bare_standard", |it: PresetConfig| {
-            it.plugin(Preset::new("standard"), Some(persona(STANDARD)))
+            it.plugin(Preset::new("standard"), Some(persona(STANDARD_PERSONA)))
         })
         .factory("minimal", |it: PresetConfig| {
             it.plugin(minimal_plugins(), Some(persona(MINIMAL).complete()))

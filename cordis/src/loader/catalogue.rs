@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use schemars::JsonSchema;
@@ -12,9 +13,7 @@ use serde_json::Value;
 use super::error::Problem;
 use super::node::{Node, Place};
 use super::schema::Shape;
-use crate::{
-    BoxPlugin, Config, Configurable, Context, IntoPlugin, KernelError, Result, Service, ServiceKey,
-};
+use crate::{BoxPlugin, Config, Configurable, Context, IntoPlugin, Result, Service, ServiceKey};
 
 /// Computes the `!!js` expressions of a config. `dsh-script` has one.
 pub trait Evaluator: Send + Sync + 'static {
@@ -47,11 +46,30 @@ pub trait Evaluator: Send + Sync + 'static {
 pub struct Catalogue {
     pub(super) plugins: BTreeMap<String, Arc<Entry>>,
     pub(super) services: BTreeMap<&'static str, Known>,
+    /// By the extension of the files.
+    pub(super) readers: BTreeMap<String, Arc<Reader>>,
     bundles: BTreeMap<String, Arc<str>>,
     pub(super) evaluator: Option<Arc<dyn Evaluator>>,
 }
 
-type Make = Box<dyn Fn(Value) -> Result<BoxPlugin, KernelError> + Send + Sync>;
+/// A row whose `name` is the path of a file. See [`Catalogue::files`].
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct FileRow {
+    /// The row's id.
+    pub id: String,
+    /// The file.
+    pub path: PathBuf,
+    /// Its text.
+    pub text: Arc<str>,
+    /// The row's config, with its expressions computed.
+    pub config: Value,
+    /// The services that the row itself names in `inject`.
+    pub injected: Vec<String>,
+}
+
+pub(super) type Reader = dyn Fn(FileRow) -> Result<BoxPlugin> + Send + Sync;
+type Make = Box<dyn Fn(Value) -> Result<BoxPlugin> + Send + Sync>;
 
 pub(super) struct Entry {
     pub(super) make: Make,
@@ -72,6 +90,13 @@ pub(super) struct Known {
     pub(super) isolate: fn(&Context, Option<&str>) -> Context,
     pub(super) value: Option<ValueOf>,
     pub(super) intercept: Option<Intercept>,
+}
+
+impl Entry {
+    pub(super) fn of_file(reader: Arc<Reader>, row: FileRow) -> Self {
+        let make = move |config| reader(FileRow { config, ..row.clone() });
+        Self { make: Box::new(make), fixed: None, shape: Shape::of::<Value>() }
+    }
 }
 
 #[derive(serde::Deserialize, JsonSchema)]
@@ -98,7 +123,8 @@ impl Catalogue {
     {
         let plugin = plugin.located_here();
         let fixed = Some(plugin.clone());
-        let make = move |config| Config::<T>::read(&config).map(|_| plugin.clone().config(config));
+        let make =
+            move |config| Ok(Config::<T>::read(&config).map(|_| plugin.clone().config(config))?);
         self.entry(name.into(), Entry { make: Box::new(make), fixed, shape: Shape::of::<T>() })
     }
 
@@ -117,6 +143,24 @@ impl Catalogue {
             name.into(),
             Entry { make: Box::new(make), fixed: None, shape: Shape::of::<T>() },
         )
+    }
+
+    /// Lets a row's `name` be the path of a file with this extension, from the folder of the file that has the row.
+    /// The file is then part of the config: it is watched, and a change of it is an update of that row.
+    ///
+    /// `make` checks the text and makes its plugin, and must do no more. If it fails, nothing has been stopped.
+    pub fn files(
+        mut self,
+        extension: &str,
+        make: impl Fn(FileRow) -> Result<BoxPlugin> + Send + Sync + 'static,
+    ) -> Self {
+        self.readers.insert(extension.to_lowercase(), Arc::new(make));
+        self
+    }
+
+    pub(super) fn reader_of(&self, name: &str) -> Option<&Arc<Reader>> {
+        let extension = Path::new(name).extension().filter(|_| !self.plugins.contains_key(name))?;
+        self.readers.get(&extension.to_str()?.to_lowercase())
     }
 
     fn entry(mut self, name: String, entry: Entry) -> Self {
@@ -192,6 +236,7 @@ impl Catalogue {
     pub fn and(mut self, other: Self) -> Self {
         self.plugins.extend(other.plugins);
         self.services.extend(other.services);
+        self.readers.extend(other.readers);
         self.bundles.extend(other.bundles);
         Self { evaluator: other.evaluator.or(self.evaluator), ..self }
     }

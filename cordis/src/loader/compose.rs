@@ -142,16 +142,28 @@ impl<'a> Composer<'a> {
             let prefix = format!("{}:", row.id);
             let config = row.config.as_mut().ok_or_else(|| row.name.problem(NO_PATH))?;
             row.rows = self.include(config, Within { prefix: &prefix, ..within })?;
+        } else if self.catalogue.reader_of(row.name()).is_some()
+            && !within.disabled
+            && !plan::is_disabled(self.catalogue, &row).unwrap_or(true)
+        {
+            let path = self.path_in(&row.name)?;
+            let missing = || row.name.problem(format!("there is no file {}", path.display()));
+            let text = self.read(&path)?.ok_or_else(missing)?;
+            row.file = Some((path, text));
         }
         Ok(row)
+    }
+
+    fn path_in(&self, given: &Node) -> Result<PathBuf, Problem> {
+        let path = PathBuf::from(given.as_str().ok_or_else(|| given.problem(NO_PATH))?);
+        Ok(self
+            .beside(&given.place, &LocalPath::try_from(path).map_err(|why| given.problem(why))?.0))
     }
 
     fn include(&mut self, config: &mut Node, within: Within<'_>) -> Result<Vec<Arc<Row>>, Problem> {
         config.allow("include's config", &["path", "patches", "initial"])?;
         let given = config.get("path").ok_or_else(|| config.problem(NO_PATH))?.clone();
-        let path = PathBuf::from(given.as_str().ok_or_else(|| given.problem(NO_PATH))?);
-        let path = self
-            .beside(&given.place, &LocalPath::try_from(path).map_err(|why| given.problem(why))?.0);
+        let path = self.path_in(&given)?;
         let name = path.to_string_lossy().into_owned();
         config.set("path", Node::text(given.place.clone(), &name));
         if within.disabled {

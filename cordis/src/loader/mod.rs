@@ -46,7 +46,7 @@ mod yaml;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use catalogue::{Catalogue, Evaluator};
+pub use catalogue::{Catalogue, Evaluator, FileRow};
 pub use dump::dump;
 pub use error::{LoadError, Problem, Step};
 use futures_channel::{mpsc, oneshot};

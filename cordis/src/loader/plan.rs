@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
-use super::catalogue::{Entry, Known, Wire};
+use super::catalogue::{Entry, FileRow, Known, Wire};
 use super::error::{Problem, Step};
 use super::node::Node;
 use super::row::{GROUP, INCLUDE, Row, SCOPE};
@@ -49,7 +49,10 @@ impl Planner<'_> {
             let planned = self.entry(row).and_then(|entry| {
                 let disabled = off || is_disabled(self.catalogue, row)?;
                 let wanted = !disabled || !off && row.is_group();
-                Ok((wanted.then(|| self.mount(row, entry, inherited)).transpose()?, disabled))
+                Ok((
+                    wanted.then(|| self.mount(row, entry.as_ref(), inherited)).transpose()?,
+                    disabled,
+                ))
             });
             match planned {
                 Ok((mount, disabled)) => {
@@ -63,13 +66,22 @@ impl Planner<'_> {
         if problems.is_empty() { Ok(all) } else { Err(problems) }
     }
 
-    fn entry(&self, row: &Row) -> Result<Option<&Arc<Entry>>, Problem> {
+    fn entry(&self, row: &Row) -> Result<Option<Arc<Entry>>, Problem> {
+        if let Some(reader) = self.catalogue.reader_of(row.name()) {
+            // Only one that is disabled has no file.
+            return Ok(row.file.clone().map(|(path, text)| {
+                let injected = row.injected().map(|(name, _)| name.into()).collect();
+                let file =
+                    FileRow { id: row.id.clone(), path, text, config: Value::Null, injected };
+                Arc::new(Entry::of_file(reader.clone(), file))
+            }));
+        }
         let known =
             self.catalogue.plugins.keys().map(String::as_str).chain([GROUP, SCOPE, INCLUDE]);
         match self.catalogue.plugins.get(row.name()) {
             _ if row.carries_rows() => Ok(None),
             None => Err(row.name.unknown("plugin", row.name(), known)),
-            entry => Ok(entry),
+            entry => Ok(entry.cloned()),
         }
     }
 
@@ -103,6 +115,10 @@ impl Planner<'_> {
         let mut plugin = BoxPlugin::holder(row.id.as_str().into());
         if let Some(entry) = entry {
             row.config.iter().try_for_each(|config| entry.shape.check_fields(config))?;
+            if has_expression && row.file.is_some() {
+                // So that a broken file stops nothing.
+                drop(make(entry, row, Value::Null)?);
+            }
             plugin = match has_expression {
                 true => self.evaluating(row, entry, &injected)?,
                 false => make(entry, row, row.config())?.named(row.id.as_str()),
@@ -183,7 +199,7 @@ fn evaluate(
 }
 
 fn make(entry: &Entry, row: &Row, config: Value) -> Result<BoxPlugin, Problem> {
-    Error::catch(|| Ok((entry.make)(config)?)).map_err(|error| {
+    Error::catch(|| (entry.make)(config)).map_err(|error| {
         let node = row.config.as_ref().unwrap_or(&row.name);
         match error.downcast_ref() {
             Some(KernelError::InvalidConfig(bad)) if let Some((path, _)) = bad.first() => {

@@ -1,5 +1,6 @@
 //! One entry of a config.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde_json::Value;
@@ -28,6 +29,8 @@ pub struct Row {
     pub(super) isolate: Option<Node>,
     pub(super) intercept: Option<Node>,
     pub(super) rows: Vec<Arc<Row>>,
+    /// The file that its name stands for, and its text.
+    pub(super) file: Option<(PathBuf, Arc<str>)>,
     place: Place,
 }
 
@@ -89,6 +92,7 @@ impl Row {
             isolate: node.take("isolate"),
             intercept: node.take("intercept"),
             rows: Vec::new(),
+            file: None,
             place,
         };
         row.check_shape().map(|()| row)
@@ -138,10 +142,10 @@ impl Row {
         })
     }
 
-    /// Whether both give their plugin the same context.
+    /// Whether both give the same plugin the same context.
     pub(super) fn is_wired_like(&self, other: &Self) -> bool {
-        (&self.name, &self.inject, &self.isolate, &self.intercept)
-            == (&other.name, &other.inject, &other.isolate, &other.intercept)
+        (&self.name, &self.file, &self.inject, &self.isolate, &self.intercept)
+            == (&other.name, &other.file, &other.inject, &other.isolate, &other.intercept)
     }
 
     pub(super) fn blame(&self, step: Step, problem: Problem) -> Problem {

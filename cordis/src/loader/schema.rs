@@ -108,6 +108,16 @@ impl Catalogue {
         }
         let names =
             Vec::from_iter(self.plugins.keys().map(String::as_str).chain([GROUP, SCOPE, INCLUDE]));
+        let paths = self
+            .readers
+            .keys()
+            .map(|extension| json!({ "type": "string", "pattern": format!("[.]{extension}$") }));
+        let name = match self.readers.is_empty() {
+            true => json!({ "enum": names }),
+            false => {
+                json!({ "anyOf": Vec::from_iter([json!({ "enum": names })].into_iter().chain(paths)) })
+            }
+        };
         json!({
             "$schema": "https://json-schema.org/draft/2020-12/schema",
             "$defs": generator.take_definitions(false),
@@ -115,7 +125,7 @@ impl Catalogue {
             "items": {
                 "type": "object",
                 "properties": {
-                    "name": { "enum": names },
+                    "name": name,
                     "id": { "type": "string" },
                     "config": true,
                     "disabled": { "type": ["boolean", "string", "object"] },

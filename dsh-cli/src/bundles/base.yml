@@ -10,6 +10,9 @@
   - { id: hooks, name: hooks, config: { user: true } }
   - { id: commands, name: commands }
 - { id: standard-preset, config: { model: $MODEL } }
+- { id: ptc-preset, config: { model: $MODEL } }
+- { id: creator-preset, config: { model: $MODEL } }
+- { id: creator_tools, config: { presets: $PRESETS } }
 - { id: minimal-preset, config: { model: $MODEL } }
 - { id: instructions, config: { folders: [ $HOME ] } }
 - id: standard

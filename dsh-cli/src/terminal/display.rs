@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 
 use dsh_core::RunEvent;
-use dsh_core::session::event::Ask;
-use dsh_core::session::{ErrorCode, ToolCall, Usage};
+use dsh_core::session::event::{Ask, InnerResult, ToolOutcome};
+use dsh_core::session::{Block, ErrorCode, ToolCall, Usage};
 use serde_json::Value;
 
 use super::markdown::Markdown;
@@ -12,6 +12,8 @@ use super::{Palette, Style, inert, options};
 
 const RESULT_LINES: usize = 6;
 const DIFF_LINES: usize = 60;
+/// A program may make thousands of calls. Past this many, only their diffs are shown.
+const INNER_CALLS: usize = 30;
 
 pub(crate) struct Display {
     /// Otherwise it shows only tool calls and retries, on stderr.
@@ -21,6 +23,7 @@ pub(crate) struct Display {
     at_line_start: bool,
     is_reasoning: bool,
     follows_call: bool,
+    inner_calls: usize,
 }
 
 impl Display {
@@ -37,6 +40,7 @@ impl Display {
             at_line_start: true,
             is_reasoning: false,
             follows_call: false,
+            inner_calls: 0,
         }
     }
 
@@ -64,15 +68,36 @@ impl Display {
                 self.line(Style::Yellow, &format!("! The request failed: {failure}"))
             }
             RunEvent::ToolCall(call) => {
-                self.follows_call = true;
+                (self.follows_call, self.inner_calls) = (true, 0);
                 self.line(Style::Bold, &format!("● {}", summary(call)));
             }
-            RunEvent::ToolResult { meta, .. } if let Some(diff) = meta["diff"].as_str() => {
+            RunEvent::InnerCall(inner) => {
+                self.inner_calls += 1;
+                match self.inner_calls {
+                    ..=INNER_CALLS => {
+                        self.line(Style::Dim, &format!("  ↳ {}", summary(&inner.dispatch.call)))
+                    }
+                    count if count == INNER_CALLS + 1 => self.line(Style::Dim, "  ↳ … and more"),
+                    _ => {}
+                }
+            }
+            RunEvent::ToolResult { meta, .. }
+            | RunEvent::InnerResult(InnerResult { outcome: ToolOutcome { meta, .. }, .. })
+                if let Some(diff) = meta["diff"].as_str() =>
+            {
                 self.excerpt(diff.lines().skip(2), DIFF_LINES, |line| match line.chars().next() {
                     Some('+') => Style::Green,
                     Some('-') => Style::Red,
                     _ => Style::Dim,
                 });
+            }
+            RunEvent::InnerResult(it)
+                if it.outcome.error.is_some() && self.inner_calls <= INNER_CALLS =>
+            {
+                self.line(
+                    Style::Red,
+                    &format!("    {}", cut(&Block::join_text(&it.outcome.content))),
+                );
             }
             RunEvent::ToolResult { meta, .. } if let Some(text) = meta["display"].as_str() => {
                 self.excerpt(text.lines(), DIFF_LINES, |_| Style::Plain);
@@ -172,9 +197,12 @@ fn summary(call: &ToolCall) -> String {
         "prompt",
         "subagent_id",
         "action",
+        "pluginId",
+        "code",
     ]
     .into_iter()
-    .find_map(|name| arguments[name].as_str());
+    .find_map(|name| arguments[name].as_str())
+    .or(arguments["meta"]["name"].as_str());
     // These are shown in full next.
     let is_shown = ["todos", "questions", "plan"].iter().any(|name| !arguments[name].is_null());
     format!(

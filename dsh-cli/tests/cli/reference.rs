@@ -164,6 +164,7 @@ fn catalogue() -> Catalogue {
     dsh_core::config::catalogue()
         .and(dsh_providers::config::catalogue())
         .and(dsh_tools::catalogue())
+        .and(dsh_script::catalogue(&[]))
         .plugin("nothing", nothing)
 }
 
@@ -218,6 +219,12 @@ fn about(all: &[(String, Item)], library: &str, plugin: &str) -> String {
         "bare_standard" => {
             return "The preset `standard` without its plugins, which its bundle mounts as rows."
                 .into();
+        }
+        "bare_ptc" | "bare_creator" => {
+            return format!(
+                "The preset `{}` without its plugins, which the bundle `script` mounts as rows.",
+                &plugin[5..]
+            );
         }
         "retry" => "retries".into(),
         "mcp" => "mcpserver".into(),
@@ -290,11 +297,12 @@ async fn the_catalogue_of_tools_is_current() -> Result<()> {
             .start()
             .await?;
     let (ctx, loader) = (harness.context(), harness.loader().unwrap());
-    for plugin in plugins(&dsh_tools::catalogue())
-        .into_keys()
-        .filter(|it| !["coding_tools", "standard", "bare_standard", "minimal"].contains(&&**it))
+    for plugin in
+        plugins(&dsh_tools::catalogue().and(dsh_script::catalogue(&[]))).into_keys().filter(|it| {
+            !["coding_tools", "standard", "minimal"].contains(&&**it) && !it.starts_with("bare_")
+        })
     {
-        let row = json!({ "name": plugin });
+        let row = json!({ "name": plugin, "config": (plugin == "creator_tools").then(|| json!({ "presets": "." })) });
         loader.edit(|it| it.create_row("shown", None, row)).await?;
         let tools = ctx.get::<Tools>().unwrap().schemas(ctx);
         page.extend((!tools.is_empty()).then(|| format!("\n## `{plugin}`\n")));
@@ -317,6 +325,7 @@ async fn the_catalogue_of_plugins_and_config_is_current() {
         ("dsh-core", dsh_core::config::catalogue()),
         ("dsh-providers", dsh_providers::config::catalogue()),
         ("dsh-tools", dsh_tools::catalogue()),
+        ("dsh-script", dsh_script::catalogue(&[])),
     ];
     for (name, catalogue) in crates {
         page += &format!("\n## {name}\n");

@@ -27,7 +27,7 @@ async fn the_exit_code_says_what_happened() {
     user.dsh(&["run", "Hi"]).await.fails(2, "export DEEPSEEK_API_KEY=");
     user.run(&[]).await.fails(2, "give a prompt");
     user.run(&["-s", "new"]).await.fails(2, "give a prompt");
-    user.run(&["--preset", "nope", "Hi"]).await.fails(2, "it has minimal, standard");
+    user.run(&["--preset", "nope", "Hi"]).await.fails(2, "it has creator, minimal, ptc, standard");
     user.run(&["--patch", "gone.yml", "Hi"]).await.fails(2, "gone.yml: there is no such file");
     user.dsh(&["--model", "a/b", "run", "Hi"]).await.fails(2, "after the command");
     user.dsh(&[]).await.fails(2, "use `dsh run`");

@@ -109,3 +109,44 @@ async fn a_question_and_a_subagent_s_approval_are_answered_later() {
     assert!(user.at("proof").exists());
     user.dsh(&["sessions", "replay", "one"]).await.fails(2, "timing");
 }
+
+#[tokio::test]
+async fn scripts_run_as_plugins_as_programs_and_as_an_agent_s_own() {
+    let user = User::new().await;
+    user.write("home/notes.ts", include_str!("../../../examples/notes.ts"));
+    user.write(
+        "home/patch.yml",
+        "- insert: [{ id: notes, name: ./notes.ts, inject: [storage], config: { locked: .lock } }]",
+    );
+    user.run(&[&call("note", json!({ "text": "Buy tea." }))]).await.ok();
+    let code = "await tools.write({ file_path: 'a.txt', content: 'one' }); await tools.write({ file_path: 'a.lock', content: '' }); return tools.note({ text: 'Sell.' })";
+    let waiting = user
+        .run(&["--preset", "ptc", "-s", "one", &call("run_code", json!({ "code": code }))])
+        .await;
+    assert_has(&waiting.err, "↳ write a.txt");
+    waiting.fails(3, "this file is locked");
+    assert_has(
+        &user.dsh(&["sessions", "approve", "one", "--base-url", &user.url]).await.ok(),
+        "Buy tea.\nSell.",
+    );
+    assert_eq!(
+        user.dsh(&["config", "types"]).await.ok(),
+        include_str!("../../../dsh-script/dsh.d.ts")
+    );
+
+    let code =
+        "export default (ctx) => ctx.tool({ name: 'mine', description: '' }, () => 'It is mine.')";
+    let define = call(
+        "cordis_define",
+        json!({ "plugin": "mine", "name": "Mine", "purpose": "A test.", "code": code }),
+    );
+    user.run(&["--preset", "creator", "-s", "two", &define]).await.ok();
+    for prompt in [
+        call("cordis_run", json!({ "pluginId": "mine", "packageId": "v1" })),
+        call("save_preset", json!({ "name": "own" })),
+    ] {
+        user.run(&["-s", "two", &prompt]).await.fails(3, "mine");
+        user.dsh(&["sessions", "approve", "two", "--base-url", &user.url]).await.ok();
+    }
+    assert_has(&user.run(&["--preset", "own", &call("mine", json!({}))]).await.ok(), "It is mine.");
+}

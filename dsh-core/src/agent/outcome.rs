@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use dsh_session::event::{Ask, DeltaKind, EndReason, Removal, StepNumber, ToolProgress};
+use dsh_session::event::{
+    Ask, DeltaKind, EndReason, InnerCall, InnerResult, Removal, StepNumber, ToolProgress,
+};
 use dsh_session::{
     ErrorCode, Failure, LogEvent, Message, MessageId, RequestId, ToolCall, ToolResult, Update,
     Usage,
@@ -84,6 +86,10 @@ pub enum RunEvent {
         /// The tool's data for display.
         meta: Value,
     },
+    /// A running tool, such as a program, made a call of its own.
+    InnerCall(InnerCall),
+    /// Such a call has its result, which the model doesn't see.
+    InnerResult(InnerResult),
     /// The prompt has its outcome, which may be an error.
     Finished(Outcome),
 }
@@ -196,6 +202,10 @@ impl Tracker {
                 reasoning.map(|text| RunEvent::Reasoning { text }).or_else(|| self.queued.take())
             }
             LogEvent::ToolCall(dispatch) => Some(RunEvent::ToolCall(dispatch.call.clone())),
+            LogEvent::InnerCall(call) => Some(RunEvent::InnerCall(InnerCall::clone(call))),
+            LogEvent::InnerResult(result) => {
+                Some(RunEvent::InnerResult(InnerResult::clone(result)))
+            }
             LogEvent::Ask(ask) => Some(RunEvent::Asked { ask: Ask::clone(ask) }),
             LogEvent::ToolProgress(progress) => Some(RunEvent::ToolProgress(progress.clone())),
             LogEvent::ToolResult(returned) => Some(RunEvent::ToolResult {

@@ -44,6 +44,11 @@ impl Preset {
         Self { name: name.into(), setup: Setup::default(), each_agent: Vec::new() }
     }
 
+    /// The same recipe under another name, to build a preset on another.
+    pub fn renamed(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
     /// Mounts `plugin` once for each agent, in that agent's scope. Its
     /// [`Config<T>`](cordis::Config) is the agent's [parameters](super::AgentBuilder::params).
     #[track_caller]

@@ -153,6 +153,11 @@ impl Agents {
         agents
     }
 
+    /// The names of the presets that are mounted.
+    pub fn preset_names(&self) -> Vec<String> {
+        self.presets().list(self.context()).iter().map(|it| it.name().into()).collect()
+    }
+
     fn entries(&self) -> Vec<Entry> {
         self.0.table.lock().values().flatten().cloned().collect()
     }

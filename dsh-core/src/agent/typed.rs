@@ -38,6 +38,7 @@ type Check<T> = Box<dyn Fn(&T) -> Result<(), String> + Send + Sync>;
 #[must_use = "nothing is sent until it is awaited"]
 pub struct Typed<T> {
     run: Run,
+    read: fn(&str) -> Result<T, String>,
     repairs: u32,
     checks: Vec<Check<T>>,
 }
@@ -49,7 +50,29 @@ impl Run {
     /// [`attach`](super::Agent::attach), it reads the answer in the same way.
     pub fn typed<T: DeserializeOwned + JsonSchema>(self) -> Typed<T> {
         let run = if self.is_unsent_prompt() { self.with(Wanted::of::<T>()) } else { self };
-        Typed { run, repairs: output::DEFAULT_REPAIRS, checks: Vec::new() }
+        Typed { run, read: output::read, repairs: output::DEFAULT_REPAIRS, checks: Vec::new() }
+    }
+
+    /// Like [`typed`](Self::typed), for the JSON Schema of an object that is known only at run time. Needs the
+    /// `json-schema` feature.
+    ///
+    /// # Errors
+    /// If the schema is invalid, or not that of an object. Nothing has been sent.
+    #[cfg(feature = "json-schema")]
+    pub fn typed_by(self, schema: serde_json::Value) -> Result<Typed<serde_json::Value>, Failure> {
+        let refuse = |why| {
+            Failure::new(
+                ErrorCode::InvalidArgs,
+                format!("the answer's schema can't be used: {why}"),
+            )
+        };
+        let validator = crate::schema::Validator::new(&schema).map_err(refuse)?;
+        let wanted =
+            Wanted::by(schema).ok_or_else(|| refuse("it needs `\"type\": \"object\"`".into()))?;
+        let run = if self.is_unsent_prompt() { self.with(wanted) } else { self };
+        let read = |answer: &str| output::find_json(answer).map(|(_, json)| json);
+        let typed = Typed { run, read, repairs: output::DEFAULT_REPAIRS, checks: Vec::new() };
+        Ok(typed.check(move |value| validator.check(value)))
     }
 }
 
@@ -74,9 +97,9 @@ impl<T: DeserializeOwned + JsonSchema + 'static> Typed<T> {
     /// [`InvalidOutput`](ErrorCode::InvalidOutput) if no answer was valid, or whatever kept a turn from
     /// completing: [`Limit`](ErrorCode::Limit), [`Waiting`](ErrorCode::Waiting) and so on.
     pub async fn with_outcome(self) -> Result<(T, Outcome), Failure> {
-        let Self { run, repairs, checks } = self;
+        let Self { run, read, repairs, checks } = self;
         let read = Arc::new(move |answer: &str| {
-            let value = output::read(answer)?;
+            let value = read(answer)?;
             checks.iter().try_for_each(|check| check(&value)).map(|()| value)
         });
         let reader = read.clone();

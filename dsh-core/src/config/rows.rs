@@ -201,6 +201,7 @@ pub fn catalogue() -> Catalogue {
         })
         .service::<dyn world::Processes>()
         .service::<dyn world::Shell>()
+        .service::<dyn crate::code::CodeRuntime>()
         .service::<dyn crate::credentials::Credentials>()
         .service::<dyn crate::lsp::Lsp>()
         .service::<dyn crate::memory::Retriever>()

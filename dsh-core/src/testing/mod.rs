@@ -27,6 +27,8 @@
 #[cfg(feature = "testing")]
 mod adapter;
 #[cfg(feature = "testing")]
+mod code;
+#[cfg(feature = "testing")]
 mod crashes;
 #[cfg(feature = "testing")]
 mod lookups;
@@ -44,6 +46,8 @@ mod world;
 
 #[cfg(feature = "testing")]
 pub use adapter::{Canned, FakeProvider, check_adapter};
+#[cfg(feature = "testing")]
+pub use code::check_code_runtime;
 #[cfg(feature = "testing")]
 pub use crashes::{Scenario, check_crashes};
 use dsh_session::Log;

@@ -7,21 +7,17 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use cordis::{BoxFuture, Error, Lease, Registered};
+use cordis::{BoxFuture, Lease, Registered};
 use dsh_session::event::{ToolDispatch, ToolOutcome, ToolReturned};
-use dsh_session::{ErrorCode, Failure, LogEvent, OpenCall, ToolSchema};
+use dsh_session::{Failure, LogEvent, OpenCall, ToolSchema};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use serde_json::Value;
 
 use super::pipeline::Stopped;
-use super::signature::invalid_arguments;
 use super::{Call, PostExecute, Tool, ToolOutput, pipeline};
 use crate::agent::gate::Pass;
 use crate::turn::TurnState;
-
-/// How often a tool is entered again with nothing to show for it. It may be what kills the process.
-const MAX_IDLE_STARTS: u32 = 3;
 
 pub(crate) const OUTPUT_LOST: &str = "but its output was lost when the turn was interrupted.";
 
@@ -98,12 +94,7 @@ struct Waiting {
 
 impl Waiting {
     fn new(open: OpenCall) -> Self {
-        let arguments = match serde_json::from_str(open.call.arguments_json()) {
-            Ok(object @ Value::Object(_)) => Ok(Arc::new(object)),
-            Ok(_) => Err(invalid_arguments("they must be a JSON object")),
-            Err(error) => Err(invalid_arguments(format_args!("they are not JSON ({error})"))),
-        };
-        Self { open, arguments }
+        Self { arguments: pipeline::read_arguments(&open.call), open }
     }
 }
 
@@ -193,6 +184,7 @@ impl Batch<'_> {
             _pass: pass,
             call: Call::new(
                 self.turn,
+                None,
                 open,
                 arguments.clone().unwrap_or_default(),
                 tool.as_deref(),
@@ -225,32 +217,23 @@ impl Batch<'_> {
         offered.then(|| agent.services().tools.find(agent.context(), name))?
     }
 
-    /// Whether the next call may overlap others. Any doubt means that it may not.
     fn is_parallel(&self, tool: Option<&Registered<Tool>>) -> bool {
         let arguments = self.waiting.front().and_then(|next| next.arguments.as_ref().ok());
-        let test = tool.and_then(|tool| tool.parallel.as_ref());
-        test.zip(arguments)
-            .is_some_and(|(test, arguments)| Error::catch(|| Ok(test(arguments))).unwrap_or(false))
+        tool.zip(arguments).is_some_and(|(tool, arguments)| tool.is_parallel(arguments))
     }
 
-    /// Both the build that dispatched a call and this one must have said that repeating it is safe.
     fn may_run(&self, open: &OpenCall, repeatable: bool) -> bool {
         let wanted = match self.mode {
             Mode::Run(_) => true,
             Mode::Settle => open.dispatched,
             Mode::Close => false,
         };
-        let safe = open.repeatable && repeatable && open.idle_starts < MAX_IDLE_STARTS;
-        wanted && self.failure.is_none() && open.outcome.is_none() && (safe || !open.may_have_run())
+        wanted && self.failure.is_none() && pipeline::may_enter(open, repeatable)
     }
 
     fn unknown_tool(&self, name: &str) -> ToolOutput {
         let offered = if let Mode::Run(offered) = self.mode { offered } else { &[] };
-        let names = offered.iter().map(|tool| tool.name.as_str());
-        let names: Vec<_> = names.filter(|offered| *offered != name).collect();
-        let name: String = name.chars().take(100).collect();
-        let message = format!("There is no tool {name:?}. The tools are: {names:?}.");
-        ToolOutput::error(ErrorCode::UnknownTool, message)
+        pipeline::unknown_tool(name, offered.iter().map(|tool| tool.name.as_str()))
     }
 
     fn commit_next(&mut self) -> Result<(), Failure> {
@@ -342,8 +325,7 @@ impl Batch<'_> {
             Progress::Stopped(Stopped::Refused(output)) => self.refuse(output),
             Progress::Stopped(Stopped::Parked) => (self.admitting, self.parked) = (false, true),
             Progress::Stopped(Stopped::StoreFailed(failure)) => {
-                let message = "The call did not run, because the session could not be stored.";
-                self.refuse(ToolOutput::error(ErrorCode::ToolNotStarted, message));
+                self.refuse(pipeline::not_stored());
                 self.failure = Some(failure);
             }
             Progress::Ran(_, None) => (self.running, self.parked) = (self.running - 1, true),

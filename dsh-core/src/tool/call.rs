@@ -35,6 +35,7 @@ struct Shared {
     call: ToolCall,
     arguments: Arc<Value>,
     turn: Arc<TurnState>,
+    parent: Option<Call>,
     token: CancelToken,
     read_only: bool,
     contained: Option<Arc<Containment>>,
@@ -59,6 +60,7 @@ struct Reentry {
 impl Call {
     pub(super) fn new(
         turn: &Arc<TurnState>,
+        parent: Option<&Self>,
         open: OpenCall,
         arguments: Arc<Value>,
         tool: Option<&Tool>,
@@ -73,7 +75,8 @@ impl Call {
             call: open.call,
             arguments,
             turn: turn.clone(),
-            token: turn.token.child(),
+            parent: parent.cloned(),
+            token: parent.map_or(&turn.token, Self::cancellation).child(),
             read_only: tool.is_some_and(|tool| tool.read_only),
             contained: tool.and_then(|tool| tool.contained.clone()),
             reports: Mutex::default(),
@@ -82,7 +85,7 @@ impl Call {
         }))
     }
 
-    pub(super) fn turn(&self) -> &TurnState {
+    pub(super) fn turn(&self) -> &Arc<TurnState> {
         &self.0.turn
     }
 
@@ -98,6 +101,15 @@ impl Call {
         let name = self.name();
         let message = || format!("`{name}` uses `{method}`, so it must be declared `resumable`");
         self.0.reentry.as_deref().ok_or_else(|| Failure::new(ErrorCode::Plugin, message()))
+    }
+
+    pub(super) fn check_resumable(&self, method: &str) -> Result<(), Failure> {
+        self.reentry(method).map(drop)
+    }
+
+    /// Leaves the call open, to be entered again.
+    pub(super) async fn park<T>(&self) -> Result<T, Failure> {
+        self.leave_open(self.reentry("InnerCalls")?).await
     }
 
     /// Runs the tool's body, holding the services that it took. `None` if a provider's unload ran out
@@ -127,6 +139,11 @@ impl Call {
     /// Its id, which is unique in the session.
     pub fn id(&self) -> &CallId {
         &self.0.call.id
+    }
+
+    /// The call whose tool [made this one](super::InnerCalls), unless the model did.
+    pub fn parent(&self) -> Option<&Self> {
+        self.0.parent.as_ref()
     }
 
     /// A key that no other call of any session has, for APIs that refuse to do a thing twice.

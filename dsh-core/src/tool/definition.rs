@@ -46,7 +46,7 @@ type ParallelTest = dyn Fn(&Value) -> bool + Send + Sync;
 pub struct Tool {
     schema: Arc<ToolSchema>,
     pub(super) body: Arc<Body>,
-    pub(super) parallel: Option<Arc<ParallelTest>>,
+    parallel: Option<Arc<ParallelTest>>,
     pub(super) policies: Vec<Arc<Policy>>,
     pub(super) read_only: bool,
     pub(super) contained: Option<Arc<Containment>>,
@@ -105,22 +105,11 @@ impl Tool {
         parameters: Value,
         body: impl ToolFn<A, M>,
     ) -> Self {
-        // Any other crate in the build can switch on the validator's fetching of files and URLs.
-        let options = jsonschema::options().offline();
-        // Schemas that come from OpenAPI 3.0 are of the fourth draft, and don't say so.
-        let validator = options.build(&parameters).or_else(|error| {
-            options.with_draft(jsonschema::Draft::Draft4).build(&parameters).map_err(|_| error)
-        });
-        let validator = validator.map_err(|error| error.to_string());
+        let validator = crate::schema::Validator::new(&parameters);
         let flaw = validator.as_ref().err().map(|error| format!("its schema is invalid: {error}"));
         let start = move |call: &Call| {
-            let problems = validator.iter().flat_map(|schema| schema.iter_errors(call.arguments()));
-            let describe = |problem: jsonschema::ValidationError<'_>| {
-                format!("at `{}`: {}", problem.instance_path(), problem.masked())
-            };
-            let problems: Vec<_> = problems.take(10).map(describe).collect();
-            if !problems.is_empty() {
-                return Err(super::signature::invalid_arguments(problems.join("; ")).into());
+            if let Ok(Err(problems)) = validator.as_ref().map(|it| it.check(call.arguments())) {
+                return Err(super::signature::invalid_arguments(problems).into());
             }
             // The schema has said what is allowed, and the body may want only a part of it.
             body.clone().start(super::signature::read_leniently("", call.arguments())?, call)
@@ -233,6 +222,14 @@ impl Tool {
     /// alone is longer. The default is 50,000.
     pub fn max_output(self, bytes: usize) -> Self {
         Self { max_output: bytes, ..self }
+    }
+
+    /// Whether a call may overlap others. Any doubt means that it may not.
+    pub(super) fn is_parallel(&self, arguments: &Value) -> bool {
+        let passes = |test: &Arc<ParallelTest>| {
+            cordis::Error::catch(|| Ok(test(arguments))).unwrap_or(false)
+        };
+        self.parallel.as_ref().is_some_and(passes)
     }
 
     pub(super) fn check(&self) -> Result<(), String> {

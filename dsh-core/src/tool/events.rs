@@ -81,7 +81,7 @@ pub struct PostExecute {
     pub output: ToolOutput,
 }
 
-/// `tools/result`: a call's result has entered the history.
+/// `tools/result`: a call has its result, which has entered the history unless the call is an inner one.
 #[derive(Debug, cordis::Event)]
 #[event(name = "tools/result")]
 #[non_exhaustive]

@@ -31,6 +31,7 @@ pub(crate) mod batch;
 mod call;
 mod definition;
 mod events;
+mod inner;
 pub(crate) mod name;
 mod output;
 mod pipeline;
@@ -45,6 +46,7 @@ use dsh_session::ToolSchema;
 pub use call::{Call, FromCall, State, With};
 pub use definition::{IntoTool, NoArgs, Tool, ToolFn};
 pub use events::{Asking, Execute, Finished, Guard, PostExecute, PreExecute, Verdict};
+pub use inner::{InnerCalls, Returned};
 pub use name::legal_name;
 pub use output::{IntoToolOutput, ToolOutput};
 

@@ -2,6 +2,7 @@ use cordis::Result;
 use dsh_session::event::ToolOutcome;
 use dsh_session::{Block, CallId, ErrorCode, Failure, Message};
 use serde::Serialize;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 /// All that a tool can return. Most return a string or a serialisable value instead.
@@ -30,6 +31,7 @@ pub struct ToolOutput {
     /// Messages that enter the next step, after all of this step's results.
     pub context: Vec<Message>,
     pub(crate) shown: Option<usize>,
+    pub(crate) is_json: bool,
 }
 
 impl ToolOutput {
@@ -43,6 +45,7 @@ impl ToolOutput {
             concludes: false,
             context: Vec::new(),
             shown: None,
+            is_json: false,
         }
     }
 
@@ -83,6 +86,14 @@ impl ToolOutput {
         Block::join_text(&self.content)
     }
 
+    /// What a program gets, as JSON: the value that the tool returned, or else its text.
+    pub fn to_json(&self) -> String {
+        let text = self.text();
+        // A policy may have changed the text.
+        let is_value = self.is_json && serde_json::from_str::<IgnoredAny>(&text).is_ok();
+        if is_value { text } else { Value::String(text).to_string() }
+    }
+
     pub(super) fn into_outcome(self, call: CallId) -> ToolOutcome {
         let Self { content, error, meta, concludes, context, .. } = self;
         ToolOutcome { call, content, error, meta, concludes, context, reviewed: false }
@@ -90,7 +101,7 @@ impl ToolOutput {
 
     pub(super) fn from_outcome(outcome: ToolOutcome) -> Self {
         let ToolOutcome { content, error, meta, concludes, context, .. } = outcome;
-        Self { content, error, meta, concludes, context, shown: None }
+        Self { content, error, meta, concludes, context, shown: None, is_json: false }
     }
 }
 
@@ -124,13 +135,14 @@ impl IntoToolOutput for ToolOutput {
 impl<T: Serialize> IntoToolOutput for T {
     fn into_output(self) -> Result<ToolOutput> {
         // Going by way of JSON text keeps a struct's field order, and the digits of an `f32`.
-        let rendered = serde_json::to_string(&self).and_then(|json| {
-            if json.starts_with('"') { serde_json::from_str(&json) } else { Ok(json) }
+        let rendered = serde_json::to_string(&self).and_then(|json| match json.starts_with('"') {
+            true => serde_json::from_str::<String>(&json).map(ToolOutput::new),
+            false => Ok(ToolOutput { is_json: true, ..ToolOutput::new(json) }),
         });
         let invalid = |error| {
             let message = format!("The tool ran, but its output is not valid JSON: {error}");
             Failure::new(ErrorCode::InvalidToolOutput, message).into()
         };
-        rendered.map(ToolOutput::new).map_err(invalid)
+        rendered.map_err(invalid)
     }
 }

@@ -2,16 +2,47 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::Arc;
 
 use cordis::{CancelToken, Interrupted, Lease, Registered};
 use dsh_session::event::{Answer, AskKind, ToolReturned, ToolStart};
-use dsh_session::{ErrorCode, Failure, LogError, LogEvent};
+use dsh_session::{ErrorCode, Failure, LogError, LogEvent, OpenCall, ToolCall};
 use futures_util::FutureExt;
 use serde_json::Value;
 use tracing::Instrument;
 
+use super::signature::invalid_arguments;
 use super::{Call, Execute, Finished, Guard, PostExecute, PreExecute, Tool, ToolOutput, Verdict};
 use crate::trace;
+
+/// How often a tool is entered again with nothing to show for it. It may be what kills the process.
+const MAX_IDLE_STARTS: u32 = 3;
+
+pub(super) fn read_arguments(call: &ToolCall) -> Result<Arc<Value>, Failure> {
+    match serde_json::from_str(call.arguments_json()) {
+        Ok(object @ Value::Object(_)) => Ok(Arc::new(object)),
+        Ok(_) => Err(invalid_arguments("they must be a JSON object")),
+        Err(error) => Err(invalid_arguments(format_args!("they are not JSON ({error})"))),
+    }
+}
+
+/// To enter a tool again, both the build that dispatched the call and this one must have said that it is safe.
+pub(super) fn may_enter(open: &OpenCall, repeatable: bool) -> bool {
+    let safe = open.repeatable && repeatable && open.idle_starts < MAX_IDLE_STARTS;
+    open.outcome.is_none() && (safe || !open.may_have_run())
+}
+
+pub(super) fn unknown_tool<'a>(name: &str, offered: impl Iterator<Item = &'a str>) -> ToolOutput {
+    let names: Vec<_> = offered.filter(|offered| *offered != name).collect();
+    let name: String = name.chars().take(100).collect();
+    let message = format!("There is no tool {name:?}. The tools are: {names:?}.");
+    ToolOutput::error(ErrorCode::UnknownTool, message)
+}
+
+pub(super) fn not_stored() -> ToolOutput {
+    let message = "The call did not run, because the session could not be stored.";
+    ToolOutput::error(ErrorCode::ToolNotStarted, message)
+}
 
 fn denied(reason: impl std::fmt::Display) -> ToolOutput {
     ToolOutput::error(ErrorCode::Denied, format!("The call was denied, and did not run: {reason}"))
@@ -193,7 +224,12 @@ async fn run_body(call: &Call, tool: Registered<Tool>, lease: Lease) -> ToolOutp
         (Some(limit), Some(mut output)) => {
             let notice = format!("The tool timed out after {limit:?}, and then returned:\n");
             output.content.insert(0, notice.into());
-            ToolOutput { error: Some(ErrorCode::ToolTimeout), concludes: false, ..output }
+            ToolOutput {
+                error: Some(ErrorCode::ToolTimeout),
+                concludes: false,
+                is_json: false,
+                ..output
+            }
         }
     }
 }

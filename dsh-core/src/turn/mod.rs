@@ -67,6 +67,16 @@ pub(crate) fn plugin_failure(error: cordis::Error) -> Failure {
     Failure::from_error(&error, ErrorCode::Plugin)
 }
 
+/// `agent/preparing`: a step's tools and system prompt are about to be gathered. Listeners may first bring what they
+/// register up to date with the log. If one fails, so does the turn.
+#[derive(Debug, Clone, cordis::Event)]
+#[event(name = "agent/preparing", parallel(()))]
+#[non_exhaustive]
+pub struct Preparing {
+    /// The agent.
+    pub agent: LocalAgent,
+}
+
 /// `agent/pre-step`: listeners may rewrite the messages that are about to enter a step, or refuse
 /// the step.
 #[derive(Debug, cordis::Event)]

@@ -7,7 +7,8 @@ use dsh_session::event::{EndReason, Removal, StepNumber, StepStart};
 use dsh_session::{Failure, Log, LogEvent, Message, MessageId, RequestHeader, ToolChoice};
 
 use super::{
-    Admission, Halt, PreStep, Turn, TurnStopping, journal, plugin_failure, remove_claimed,
+    Admission, Halt, PreStep, Preparing, Turn, TurnStopping, journal, plugin_failure,
+    remove_claimed,
 };
 use crate::agent::next_step_input;
 use crate::budget::account::Account;
@@ -179,6 +180,11 @@ impl Turn {
     ) -> Result<RequestHeader, Failure> {
         let agent = self.agent();
         agent.check_plugins().await.map_err(|error: KernelError| plugin_failure(error.into()))?;
+        if agent.context().has_listeners::<Preparing>() {
+            let heard =
+                Box::pin(agent.context().parallel(Preparing { agent: agent.clone() })).await;
+            heard.map_err(|error| plugin_failure(error.into()))?;
+        }
         let services = agent.services();
         let tools = services.tools.offered(agent);
         let assembly = services.system_prompt.assemble(agent, &self.settings, tools).await;

@@ -31,7 +31,9 @@ pub use model::{
     AssistantChunk, DeltaKind, Finish, HeaderChange, HeaderReason, Reply, RequestContext,
     RequestFailed, SideRequest,
 };
-pub use tool::{ToolDispatch, ToolOutcome, ToolProgress, ToolReturned, ToolStart};
+pub use tool::{
+    InnerCall, InnerResult, ToolDispatch, ToolOutcome, ToolProgress, ToolReturned, ToolStart,
+};
 pub use turn::{
     CancelCause, EndReason, Park, StepNumber, StepStart, TurnEnd, TurnPark, TurnRestart,
     TurnResume, TurnStart,
@@ -129,6 +131,10 @@ log_events! {
     ToolOutcome(Box<ToolOutcome>) = "tool/outcome",
     /// a call's result enters the history.
     ToolResult(ToolReturned) = "tool/result",
+    /// a running tool, such as a program, has a call of its own enter the pipeline.
+    InnerCall(Box<InnerCall>) = "tool/inner-call",
+    /// such a call has its result, which enters nothing.
+    InnerResult(Box<InnerResult>) = "tool/inner-result",
     /// parts of the history give way to other messages. The events that added them stay.
     HistoryEdit(HistoryEdit) = "history/replace",
     /// content that stays in the store, and out of memory.

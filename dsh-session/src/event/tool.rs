@@ -62,6 +62,26 @@ pub struct ToolOutcome {
     pub reviewed: bool,
 }
 
+/// The data of `tool/inner-call`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct InnerCall {
+    /// The call whose tool makes it.
+    pub parent: CallId,
+    /// The call. Its id is the parent's, a dot and a number.
+    #[serde(flatten)]
+    pub dispatch: ToolDispatch,
+}
+
+/// The data of `tool/inner-result`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct InnerResult {
+    /// What the parent's tool gets. No model sees it.
+    pub outcome: ToolOutcome,
+    /// Whether its text is a value, written as JSON.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub json: bool,
+}
+
 /// The data of `tool/result`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]

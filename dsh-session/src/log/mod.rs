@@ -36,6 +36,8 @@ pub struct Log {
     turn: Option<Box<OpenTurn>>,
     in_step: bool,
     open_calls: VecDeque<OpenCall>,
+    /// Those that the tools of open calls have made.
+    inner_calls: Vec<OpenCall>,
     /// The length of the history before the reply that made the open calls.
     settled: usize,
     /// The sequence number of the latest reply.
@@ -57,6 +59,7 @@ impl Log {
             turn: None,
             in_step: false,
             open_calls: VecDeque::new(),
+            inner_calls: Vec::new(),
             settled: 0,
             replied_at: 0,
             torn: None,
@@ -100,33 +103,11 @@ impl Log {
                 self.replied_at = record.seq;
                 self.open_calls.extend(reply.tool_calls().map(OpenCall::new));
             }
-            LogEvent::ToolResult(_) => drop(self.open_calls.pop_front()),
-            _ => {
-                if let Some(at) = self.call_of(event) {
-                    self.open_calls[at].apply(record);
-                }
-            }
+            _ => self.apply_to_calls(record),
         }
         if self.open_calls.is_empty() {
             self.settled = self.history.len();
         }
-    }
-
-    /// The position of the open call that `event` is about.
-    fn call_of(&self, event: &LogEvent) -> Option<usize> {
-        let id = match event {
-            LogEvent::ToolCall(dispatch) => &dispatch.call.id,
-            LogEvent::ToolStart(start) => &start.call,
-            LogEvent::ToolProgress(progress) => &progress.call,
-            LogEvent::ToolOutcome(outcome) => &outcome.call,
-            LogEvent::Memo(memo) => memo.call.as_ref()?,
-            LogEvent::Ask(ask) => &ask.call.id,
-            LogEvent::Answered(answered) => {
-                return self.open_calls.iter().position(|open| open.has_asked(&answered.ask));
-            }
-            _ => return None,
-        };
-        self.open_calls.iter().position(|open| open.call.id == *id)
     }
 
     /// The log as it was when it had `len` records. It shares them, and takes constant time if that is
@@ -225,14 +206,14 @@ impl Log {
         self.in_step
     }
 
-    /// The calls that have no result yet, in the model's order.
+    /// The model's calls that have no result yet, in its order.
     pub fn open_calls(&self) -> impl ExactSizeIterator<Item = &OpenCall> {
         self.open_calls.iter()
     }
 
-    /// The call with this id, if it has no result yet.
+    /// The call with this id, the model's or an inner one, if it has no result yet.
     pub fn open_call(&self, id: &CallId) -> Option<&OpenCall> {
-        self.open_calls.iter().find(|open| open.call.id == *id)
+        self.all_calls().find(|open| open.call.id == *id)
     }
 
     /// The request that the history and the latest header make now.
@@ -301,6 +282,7 @@ impl Clone for Log {
             request_context: self.request_context.clone(),
             turn: self.turn.clone(),
             open_calls: self.open_calls.clone(),
+            inner_calls: self.inner_calls.clone(),
             torn: self.torn.clone(),
             ..*self
         }

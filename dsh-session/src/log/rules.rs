@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
+use super::calls::is_inside;
 use super::{Log, OpenCall};
 use crate::event::{
     Answer, Answered, Ask, AskKind, AssistantChunk, Attachment, HistoryEdit, SideRequest,
-    StepNumber,
+    StepNumber, ToolOutcome,
 };
 use crate::{Block, CallId, ErrorCode, Failure, LogEvent, Message, Record, RequestHeader, Role};
 
@@ -76,7 +77,7 @@ impl Log {
 
     /// The open call that `event` is about.
     fn subject(&self, event: &LogEvent) -> Result<&OpenCall, String> {
-        let open = self.call_of(event).map(|at| &self.open_calls[at]);
+        let open = self.call_of(event).and_then(|at| self.all_calls().nth(at));
         open.ok_or_else(|| "its call is not waiting for a result".to_owned())
     }
 
@@ -147,9 +148,21 @@ impl Log {
             }
             LogEvent::ToolProgress(_) => self.subject(event).map(drop),
             LogEvent::ToolOutcome(outcome) => {
-                self.subject(event)?;
-                outcome.context.iter().try_for_each(check_input)?;
-                check_content(&outcome.content).and_then(|()| check_json(&outcome.meta))
+                require(self.subject(event)?.parent.is_none(), "its call is an inner one")?;
+                check_outcome(outcome)
+            }
+            LogEvent::InnerCall(inner) => {
+                let (id, parent) = (&inner.dispatch.call.id, self.subject(event)?);
+                require(
+                    parent.dispatched && parent.outcome.is_none(),
+                    "its parent is not running",
+                )?;
+                require(is_inside(id, &inner.parent), "its id doesn't begin with its parent's")?;
+                require(self.open_call(id).is_none(), "its id is taken")
+            }
+            LogEvent::InnerResult(result) => {
+                require(self.subject(event)?.parent.is_some(), "its call is the model's")?;
+                check_outcome(&result.outcome)
             }
             LogEvent::ToolResult(result) => {
                 let first = self.open_calls.front().map(|open| &open.call.id);
@@ -189,7 +202,7 @@ impl Log {
     fn check_ask(&self, ask: &Ask, open: &OpenCall) -> Checked {
         require(open.call == ask.call, "its call differs from the model's")?;
         require(open.ask(&ask.kind).is_none(), "the call has asked that already")?;
-        require(!self.open_calls().any(|open| open.has_asked(&ask.id)), "its id is taken")?;
+        require(!self.all_calls().any(|open| open.has_asked(&ask.id)), "its id is taken")?;
         check_json(&ask.details)
     }
 
@@ -259,6 +272,11 @@ fn check_input(message: &Message) -> Checked {
 fn check_content(blocks: &[Block]) -> Checked {
     let plain = blocks.iter().all(|block| matches!(block, Block::Text { .. } | Block::Image(_)));
     require(plain, "only text and images can be sent to a model")
+}
+
+fn check_outcome(outcome: &ToolOutcome) -> Checked {
+    outcome.context.iter().try_for_each(check_input)?;
+    check_content(&outcome.content).and_then(|()| check_json(&outcome.meta))
 }
 
 fn check_reply(message: &Message) -> Checked {

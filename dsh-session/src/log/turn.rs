@@ -52,7 +52,7 @@ impl OpenTurn {
             LogEvent::InboxClaimed(claim) => self.claimed.extend_from_slice(&claim.ids),
             LogEvent::TurnPark(park) => self.parked = Some(park.why),
             LogEvent::TurnResume(_) => self.parked = None,
-            LogEvent::Answered(_) | LogEvent::ToolResult(_) => {
+            LogEvent::Answered(_) | LogEvent::ToolResult(_) | LogEvent::InnerResult(_) => {
                 self.parked.take_if(|why| *why == Park::Ask);
             }
             LogEvent::TurnStop(stop) => {
@@ -90,7 +90,7 @@ impl Log {
     /// The approvals and questions that can be answered, in the order of their calls.
     pub fn asks(&self) -> impl Iterator<Item = &Ask> {
         let live = self.open_turn().is_some_and(|turn| turn.stop.is_none());
-        self.open_calls().filter(move |_| live).flat_map(|open| open.unanswered())
+        self.all_calls().filter(move |_| live).flat_map(|open| open.unanswered())
     }
 
     /// What the session needs next.

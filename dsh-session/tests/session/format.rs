@@ -128,6 +128,14 @@ fn recovery() -> Vec<LogEvent> {
         answered("q1", Answer::reject("bob", "enough")),
         LogEvent::Attachment(Attachment::text("d", "long").into()),
         LogEvent::Attachment(Attachment::binary("logo", "image/png", b"\x89PNG").into()),
+        LogEvent::InnerCall(
+            InnerCall {
+                parent: "d".into(),
+                dispatch: ToolDispatch { call: call("d.0"), repeatable: true },
+            }
+            .into(),
+        ),
+        LogEvent::InnerResult(InnerResult { outcome: outcome("d.0"), json: true }.into()),
         LogEvent::ToolOutcome(ToolOutcome { reviewed: true, ..outcome("d") }.into()),
         result("d"),
         step_end(8, 1),

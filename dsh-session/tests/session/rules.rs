@@ -245,3 +245,34 @@ async fn ending_a_turn_answers_each_open_call_and_a_second_ending_adds_nothing()
     let expected = ["ToolOutcomeUnknown", "ToolNotStarted", "step/end", "Interrupted"];
     assert_eq!(closing.collect::<Vec<_>>(), expected);
 }
+
+#[tokio::test]
+async fn inner_calls_lie_in_a_running_call_and_go_with_it() {
+    let inner = |parent: &str, id| {
+        LogEvent::InnerCall(InnerCall { parent: parent.into(), dispatch: call(id).into() }.into())
+    };
+    let ended =
+        |id| LogEvent::InnerResult(InnerResult { outcome: outcome(id), json: false }.into());
+    let log = with_open_calls().await;
+    refuses(&log, inner("a", "a.0"), "its parent is not running");
+    append(
+        &log,
+        [
+            LogEvent::ToolCall(call("a").into()),
+            inner("a", "a.0"),
+            inner("a.0", "a.0.0"),
+            inner("a", "a.1"),
+        ],
+    );
+    refuses(&log, inner("a", "ab"), "its id doesn't begin with its parent's");
+    refuses(&log, inner("a", "a.0"), "its id is taken");
+    refuses(&log, ended("a"), "its call is the model's");
+    refuses(&log, LogEvent::ToolOutcome(outcome("a.0").into()), "its call is an inner one");
+    let ask =
+        |id: &str| LogEvent::Ask(Ask::new(id.into(), call(id), AskKind::Approval, "Sure?").into());
+    append(&log, [ask("a.0.0"), ask("a.1"), ended("a.0")]);
+    assert_eq!(log.read(|log| Vec::from_iter(log.asks().map(|it| it.id.to_string()))), ["a.1"]);
+    append(&log, [result("a")]);
+    assert_eq!(log.read(|log| log.asks().count()), 0);
+    refuses(&log, ended("a.1"), "its call is not waiting for a result");
+}

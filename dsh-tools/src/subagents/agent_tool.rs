@@ -1,13 +1,16 @@
 use std::sync::Arc;
 
+use dsh_core::cordis::BoxFuture;
 use dsh_core::prelude::*;
-use dsh_core::serde_json;
-use dsh_core::session::{ErrorCode, Failure};
+use dsh_core::session::Failure;
 use dsh_core::subagent::{Subagent, SubagentProvider};
+use dsh_core::tool::IntoToolOutput;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::foreground::{Reader, read_text, see_through};
+use super::foreground::{read_text, see_through};
+
+type Reader<T> = fn(Run) -> BoxFuture<'static, Result<T, Failure>>;
 
 /// An agent as a tool of another. Each call starts a new [subagent](dsh_core::subagent) from `provider`, which is
 /// usually a [`Preset`], and returns its answer.
@@ -43,14 +46,7 @@ pub fn typed_agent_tool<T>(
 where
     T: Serialize + DeserializeOwned + JsonSchema + Send + 'static,
 {
-    let read: Reader = |run| {
-        Box::pin(async {
-            let value = run.typed::<T>().await?;
-            serde_json::to_string(&value)
-                .map_err(|error| Failure::new(ErrorCode::InvalidToolOutput, error))
-        })
-    };
-    tool(name.into(), description.into(), Arc::new(provider), read)
+    tool(name.into(), description.into(), Arc::new(provider), |run| run.typed::<T>().into_future())
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -59,11 +55,11 @@ struct Arguments {
     prompt: String,
 }
 
-fn tool(
+fn tool<T: Serialize + Send + 'static>(
     name: String,
     description: String,
     provider: Arc<dyn SubagentProvider>,
-    read: Reader,
+    read: Reader<T>,
 ) -> Tool {
     let body = move |Arguments { prompt }, call: Call| async move {
         let subagent = Subagent::of_call(&call, "").await?;
@@ -71,7 +67,7 @@ fn tool(
         let answer =
             see_through(&call, subagent.name(), &subagent.open(&*provider).await?, prompt, read)
                 .await?;
-        Ok(ToolOutput::new(answer).meta(json!({ "subagent": subagent.name() })))
+        Ok(answer.into_output()?.meta(json!({ "subagent": subagent.name() })))
     };
     Tool::new(name, description, body).resumable().parallel().contained()
 }

@@ -7,8 +7,6 @@ use dsh_core::session::event::CancelCause;
 use dsh_core::session::{Appended, ErrorCode, Failure, LogEvent};
 
 /// Makes a run's outcome into what the parent is told.
-pub(super) type Reader = fn(Run) -> BoxFuture<'static, Result<String, Failure>>;
-
 pub(super) fn read_text(run: Run) -> BoxFuture<'static, Result<String, Failure>> {
     Box::pin(async {
         let outcome = run.await?;
@@ -46,13 +44,13 @@ impl Drop for Undo {
 }
 
 /// Sends `prompt`, which must have a key, and puts what `child` asks to the user of `call`.
-pub(super) async fn see_through(
+pub(super) async fn see_through<T>(
     call: &Call,
     name: &str,
     child: &Agent,
     prompt: Prompt,
-    read: Reader,
-) -> Result<String> {
+    read: impl Fn(Run) -> BoxFuture<'static, Result<T, Failure>>,
+) -> Result<T> {
     let (own, label) = (call.clone(), name.to_owned());
     let _progress = Undo(child.local().map(|child| {
         child.context().on(move |it: &Appended| {

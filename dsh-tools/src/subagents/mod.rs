@@ -25,11 +25,12 @@ pub use background::{answer, asks, is_awaited};
 use dsh_core::agent::{Agents, Cancel, Proceeding, Status, StatusChanged};
 use dsh_core::budget::Budget;
 use dsh_core::prelude::*;
+use dsh_core::serde_json::{Map, Value};
 use dsh_core::session::event::CancelCause;
 use dsh_core::session::{SessionState, Sessions};
 use dsh_core::subagent::{Forked, Fresh, Subagent, Subagents};
 use dsh_core::system_prompt::SystemPrompt;
-use dsh_core::tool::Tools;
+use dsh_core::tool::{IntoToolOutput, Tools};
 use foreground::{read_text, see_through};
 use serde::Deserialize;
 use tasks::Tasks;
@@ -63,6 +64,8 @@ struct StartAny {
     run_in_background: Option<bool>,
     /// Another kind of subagent, if you have been told of one.
     provider: Option<String>,
+    /// The JSON Schema of an object, if you want the answer as one. It then can't be in the background.
+    output_schema: Option<Map<String, Value>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -78,6 +81,7 @@ async fn give(
     name: Option<String>,
     provider: String,
     task: Start,
+    output_schema: Option<Value>,
 ) -> Result<ToolOutput> {
     let agent = call.agent();
     let (logged, unattended) = agent.session().project(|it: &Tasks| {
@@ -88,7 +92,8 @@ async fn give(
         None => {
             // A subagent's answer ends its work, so it could not be told later.
             let may_outlast = agent.parent().is_none() && !Budget::caps_turns_of(agent);
-            let background = task.run_in_background == Some(true) && may_outlast;
+            let background =
+                task.run_in_background == Some(true) && may_outlast && output_schema.is_none();
             let kinds =
                 agent.context().get::<Subagents>().map(|it| it.list(agent)).unwrap_or_default();
             if task.prompt.trim().is_empty() || kinds.iter().all(|(kind, _)| *kind != provider) {
@@ -123,6 +128,7 @@ async fn give(
                 prompt: task.prompt,
                 values,
                 background,
+                output_schema,
             };
             note(agent, &task)?;
             agent.session().flush().await?;
@@ -145,11 +151,26 @@ async fn give(
 }
 
 async fn wait(call: &Call, task: &Task) -> Result<ToolOutput> {
-    let name = &task.subagent;
-    let answer =
-        see_through(call, name, &task.open(call.agent()).await?, task.prompt(), read_text).await?;
-    Ok(ToolOutput::new(format!("{answer}\n[{name} has finished]"))
-        .meta(json!({ "subagent": name })))
+    let (name, child) = (&task.subagent, task.open(call.agent()).await?);
+    let output = match &task.output_schema {
+        Some(schema) => {
+            let read = |run: Run| match run.typed_by(schema.clone()) {
+                Ok(typed) => typed.into_future(),
+                Err(invalid) => Box::pin(async { Err(invalid) }),
+            };
+            see_through(call, name, &child, task.prompt(), read).await?.into_output()?
+        }
+        None => {
+            let answer = see_through(call, name, &child, task.prompt(), read_text).await?;
+            // A program wants the answer alone.
+            ToolOutput::new(if call.parent().is_some() {
+                answer
+            } else {
+                format!("{answer}\n[{name} has finished]")
+            })
+        }
+    };
+    Ok(output.meta(json!({ "subagent": name })))
 }
 
 /// Waits for a subagent's latest task, and returns its answer. Meanwhile the user is asked for any approval that it needs.
@@ -198,11 +219,20 @@ async fn list_agents(
 
 fn starters(watchers: &Watchers) -> [Tool; 3] {
     let [for_any, for_fork, for_send] = [(); 3].map(|()| watchers.clone());
-    let any = move |StartAny { description, prompt, run_in_background, provider }, call: Call| {
-        let provider = provider.filter(|it| !it.is_empty()).unwrap_or(FRESH.into());
-        give(call, for_any, None, provider, Start { description, prompt, run_in_background })
-    };
-    let fork = move |task: Start, call: Call| give(call, for_fork, None, FORK.into(), task);
+    let any =
+        move |StartAny { description, prompt, run_in_background, provider, output_schema },
+              call: Call| {
+            let provider = provider.filter(|it| !it.is_empty()).unwrap_or(FRESH.into());
+            give(
+                call,
+                for_any,
+                None,
+                provider,
+                Start { description, prompt, run_in_background },
+                output_schema.filter(|it| !it.is_empty()).map(Value::Object),
+            )
+        };
+    let fork = move |task: Start, call: Call| give(call, for_fork, None, FORK.into(), task, None);
     let send = move |Send { subagent_id, message }, call: Call| async move {
         let (first, _) = tasks::of(call.agent(), &subagent_id)?;
         let task = Start {
@@ -210,7 +240,7 @@ fn starters(watchers: &Watchers) -> [Tool; 3] {
             prompt: message,
             run_in_background: Some(true),
         };
-        give(call, for_send, Some(subagent_id), first.provider, task).await
+        give(call, for_send, Some(subagent_id), first.provider, task, None).await
     };
     [
         Tool::new("subagent", "Gives a task to a new agent with your tools, and returns its answer. It knows nothing of this conversation. Several calls run at once.", any).parallel(),

@@ -2,6 +2,7 @@
 
 use dsh_core::agent::AgentBuilder;
 use dsh_core::prelude::*;
+use dsh_core::serde_json::Value;
 use dsh_core::session::event::PromptValues;
 use dsh_core::session::{CallId, CustomEvent, LogEvent, Projection, Record, Source};
 use dsh_core::subagent::{Subagent, SubagentProvider, Subagents};
@@ -30,6 +31,9 @@ pub struct Task {
     pub values: PromptValues,
     /// Whether the call returns at once, and the answer comes as a message.
     pub background: bool,
+    /// The JSON Schema that the answer must fit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output_schema: Option<Value>,
 }
 
 impl CustomEvent for Task {

@@ -71,6 +71,10 @@ fn is_barred(call: &CallId, (whole, first): Run<'_>, len: u64) -> bool {
     for event in events(whole).take(len as usize) {
         match event {
             LogEvent::ToolCall(it) if it.call.id == *call => repeatable = it.repeatable,
+            LogEvent::InnerCall(it) if it.dispatch.call.id == *call => {
+                repeatable = it.dispatch.repeatable
+            }
+            LogEvent::InnerResult(it) => finished |= it.outcome.call == *call,
             LogEvent::ToolOutcome(it) => finished |= it.call == *call,
             LogEvent::ToolResult(it) => {
                 finished |= it.message.tool_result().is_some_and(|it| it.tool_call_id == *call);
@@ -150,6 +154,7 @@ fn has_other_input((whole, first): Run<'_>, (resumed, second): Run<'_>) -> bool 
             result.error == Some(ErrorCode::ToolOutcomeUnknown)
                 || result.message.tool_result().is_some_and(|it| it.text().contains(OUTPUT_LOST))
         }
+        LogEvent::InnerResult(it) => it.outcome.error == Some(ErrorCode::ToolOutcomeUnknown),
         _ => false,
     });
     let (first, second) = (first.entries.lock(), second.entries.lock());

@@ -1,5 +1,7 @@
 //! Finding the first difference between two logs.
 
+use std::collections::HashSet;
+
 use cordis::Result;
 use dsh_session::event::AskKind;
 use dsh_session::{CustomEvent, Log, LogEvent};
@@ -13,7 +15,7 @@ const CONTEXT_LINES: usize = 3;
 
 /// The events that are the agent's doing, without what differs from run to run, and their positions.
 fn behaviour(log: &Log) -> Result<Vec<(u64, Value)>> {
-    let (mut events, mut header) = (Vec::new(), None);
+    let (mut events, mut header, mut inner) = (Vec::new(), None, HashSet::new());
     for record in log.records() {
         match &record.event {
             // A session that was resumed logs the same header again.
@@ -29,6 +31,7 @@ fn behaviour(log: &Log) -> Result<Vec<(u64, Value)>> {
             | LogEvent::RequestContext(_)
             | LogEvent::ToolCall(_)
             | LogEvent::ToolStart(_)
+            | LogEvent::InnerResult(_)
             | LogEvent::ToolProgress(_)
             | LogEvent::TurnPark(_)
             | LogEvent::TurnResume(_)
@@ -38,8 +41,15 @@ fn behaviour(log: &Log) -> Result<Vec<(u64, Value)>> {
             | LogEvent::InboxReplaced(_)
             | LogEvent::InboxClaimed(_)
             | LogEvent::InboxRemoved(_) => continue,
-            // With logged tools, nothing asks.
-            LogEvent::Ask(ask) if ask.kind != AskKind::Approval => continue,
+            // With logged tools, no tool calls another or asks.
+            LogEvent::InnerCall(it) => {
+                inner.insert(&it.dispatch.call.id);
+                continue;
+            }
+            LogEvent::Ask(ask) if ask.kind != AskKind::Approval || inner.contains(&ask.call.id) => {
+                continue;
+            }
+            LogEvent::Memo(memo) if memo.call.is_some() => continue,
             other if [Charge::TYPE, RetryScheduled::TYPE].contains(&other.kind()) => continue,
             _ => {}
         }

@@ -235,6 +235,7 @@ fn output(returned: &ToolReturned, context: Vec<Message>) -> Option<(CallId, Too
         concludes,
         context,
         shown: None,
+        is_json: false,
     };
     Some((result.tool_call_id.clone(), output))
 }

@@ -1,0 +1,4 @@
+host.expose("main", ({ tools }: { tools: string[] }) => {
+  Object.assign(globalThis, { tools: toolFunctions(tools, host.call) });
+  return host.main();
+});
