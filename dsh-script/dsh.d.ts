@@ -33,6 +33,8 @@ declare module "dsh" {
   export interface Call extends CallInfo {
     /** Those in the tool's `uses`. Each call passes the agent's policies, and throws if it fails or is denied. */
     tools: Record<string, (args?: object) => Promise<any>>;
+    /** A tool that has `uses` must take the services from here. When it runs again, it gets their logged results. */
+    services: Services;
   }
 
   export type Answer<T> = T | void | Promise<T | void>;
@@ -67,7 +69,7 @@ declare module "dsh" {
     /** How long a call may take. The default is 600. */
     timeoutSeconds?: number;
     /** The agent's tools that it calls through `call.tools`. After a crash or an approval it runs again from the top, and
-     * must make the same calls, which give their logged results. @default [] */
+     * must make the same calls, which give their logged results. So make unique names from `call.id`, and not from `Math.random`. @default [] */
     uses?: string[];
   }
 

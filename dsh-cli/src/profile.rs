@@ -228,17 +228,38 @@ impl Profile {
             }
             Ok(())
         };
-        let builder = Harness::from_config(self.catalogue.clone(), self.source.clone())
-            .plugin(hide.named("guard the config"));
-        // A setup that fails is told of by the update that started it.
-        let builder = builder.on_report(|report| {
-            if report.stage != Stage::Setup {
-                note(&format!("dsh: {}", report.error));
-            }
-        });
-        let harness = builder.start().await.map_err(|error| {
-            Exit::usage(format_args!("no row runs until this is mended:\n{error}"))
-        })?;
+        let show = |ctx: Context| async move {
+            ctx.on(|it: &dsh_script::Printed| note(&format!("{}: {}", it.plugin, it.line)));
+            Ok(())
+        };
+        let (mut source, mut saved) =
+            (self.source.clone(), dsh_script::creator::saved_presets(self.home.join(PRESETS)));
+        let harness = loop {
+            let builder = Harness::from_config(self.catalogue.clone(), source.clone())
+                .plugin(hide.clone().named("guard the config"))
+                .plugin(show.named("show what scripts print"));
+            // A setup that fails is told of by the update that started it.
+            let builder = builder.on_report(|report| {
+                if report.stage != Stage::Setup {
+                    note(&format!("dsh: {}", report.error));
+                }
+            });
+            let error = match builder.start().await {
+                Ok(harness) => break harness,
+                Err(error) => error.to_string(),
+            };
+            // What an agent has written must not keep the other presets from running.
+            let name =
+                |patch: &PathBuf| Some(format!("saved/{}", patch.parent()?.file_name()?.to_str()?));
+            let broken = saved
+                .extract_if(.., |it| name(it).is_some_and(|it| error.contains(&format!("{it}/"))))
+                .next();
+            let row = broken.as_ref().and_then(name).ok_or_else(|| {
+                Exit::usage(format_args!("no row runs until this is mended:\n{error}"))
+            })?;
+            note(&format!("Not used: the preset {row}, until it is mended:\n{error}"));
+            source = source.update_row(&row, json!({ "disabled": true }));
+        };
         let done = work(&harness).await;
         let closed = harness.shutdown().await;
         done.and_then(|value| Ok(closed.map(|()| value)?))

@@ -65,6 +65,11 @@ pub enum Message {
         /// How long to wait.
         delay: Duration,
     },
+    /// The script no longer waits for that timer. A reply does no harm.
+    Cleared {
+        /// That of the timer.
+        id: u32,
+    },
     /// A line for the `console`, or a rejection that nothing has handled.
     Print(String),
     /// The script has reached a limit, and will never run again.

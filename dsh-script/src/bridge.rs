@@ -1,14 +1,16 @@
 //! Between a script's messages and the calls that its tool makes for it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, UNIX_EPOCH};
 
 use dsh_core::code::Message;
 use dsh_core::prelude::{Context, ToolOutput};
-use dsh_core::session::{Block, Failure};
+use dsh_core::session::event::ToolDispatch;
+use dsh_core::session::{Block, Failure, LogEvent, OpenCall};
 use dsh_core::tool::{Call, InnerCalls};
 
 const MAX_SHOWN_IMAGES: usize = 20;
+const MAX_LISTED: usize = 20;
 
 /// In milliseconds since 1970.
 pub(crate) fn now(ctx: &Context) -> u64 {
@@ -21,18 +23,22 @@ pub(crate) fn text_of(json: String) -> String {
 }
 
 pub(crate) struct Bridge {
+    call: Call,
     pub(crate) calls: InnerCalls,
-    /// For each number, the script's id and the tool.
-    open: HashMap<u32, (u32, Option<String>)>,
-    succeeded: BTreeMap<String, usize>,
+    /// The script's id for each number.
+    open: HashMap<u32, u32>,
+    /// The ids of the timers that it waits for.
+    timers: HashSet<u32>,
+    queued: usize,
     /// Those that tools have returned, each with the mark that the script got in its place.
     images: Vec<(String, Block)>,
 }
 
 impl Bridge {
     pub(crate) fn new(call: &Call, tools: &[String]) -> Result<Self, Failure> {
-        let calls = InnerCalls::new(call, tools)?;
-        Ok(Self { calls, open: HashMap::new(), succeeded: BTreeMap::new(), images: Vec::new() })
+        let (calls, (open, timers, queued, images)) =
+            (InnerCalls::new(call, tools)?, Default::default());
+        Ok(Self { call: call.clone(), calls, open, timers, queued, images })
     }
 
     pub(crate) fn start(
@@ -41,48 +47,43 @@ impl Bridge {
         tool: String,
         arguments: String,
     ) -> Result<(), Failure> {
-        self.open.insert(self.calls.start(&tool, arguments)?, (id, Some(tool)));
+        self.open.insert(self.calls.start(&tool, arguments)?, id);
+        self.queued += 1;
         Ok(())
     }
 
     pub(crate) fn wait(&mut self, id: u32, delay: Duration) -> Result<(), Failure> {
-        self.open.insert(self.calls.wait(delay)?, (id, None));
+        self.open.insert(self.calls.wait(delay)?, id);
+        self.timers.insert(id);
         Ok(())
+    }
+
+    pub(crate) fn clear(&mut self, timer: u32) {
+        self.timers.remove(&timer);
+    }
+
+    pub(crate) fn has_timers(&self) -> bool {
+        !self.timers.is_empty()
     }
 
     /// The next reply for the script, and its time.
     pub(crate) async fn next(&mut self) -> Result<Option<(Message, u64)>, Failure> {
         let Some(returned) = self.calls.next().await? else { return Ok(None) };
-        let ((id, tool), mut output) =
+        let (id, mut output) =
             (self.open.remove(&returned.number).unwrap_or_default(), returned.output);
+        self.clear(id);
         for block in output.content.iter_mut().filter(|it| matches!(it, Block::Image(_))) {
             let mark = format!("[image {}]", self.images.len() + 1);
             self.images.push((mark.clone(), std::mem::replace(block, format!("\n{mark}").into())));
         }
-        let result = match output.error.clone() {
-            Some(code) => Err(Failure::new(code, output.text())),
-            None => {
-                tool.into_iter().for_each(|tool| *self.succeeded.entry(tool).or_default() += 1);
-                Ok(output.to_json())
-            }
-        };
+        let result = output
+            .error
+            .clone()
+            .map_or_else(|| Ok(output.to_json()), |code| Err(Failure::new(code, output.text())));
         Ok(Some((Message::Reply { id, result }, returned.time)))
     }
 
-    /// For a script that has failed, so that the model doesn't do its work again.
-    pub(crate) fn account(&self) -> String {
-        let done =
-            Vec::from_iter(self.succeeded.iter().map(|(tool, count)| format!("{tool} ({count})")));
-        let done = (!done.is_empty())
-            .then(|| format!("\nThese calls had succeeded: {}.", done.join(", ")));
-        let open = self.open.values().filter(|(_, tool)| tool.is_some()).count();
-        let open = (open > 0).then(|| {
-            format!("\nOther calls ({open}) had not returned, and may or may not have run.")
-        });
-        done.into_iter().chain(open).collect()
-    }
-
-    /// Adds the images whose marks `output` has.
+    /// Adds the images whose marks `output` has and, to a failure, what had been done.
     pub(crate) async fn finish(self, mut output: ToolOutput) -> ToolOutput {
         let text = if self.images.is_empty() { String::new() } else { output.text() };
         let marked = self.images.into_iter().filter(|(mark, _)| text.contains(mark));
@@ -91,6 +92,49 @@ impl Bridge {
         output
             .content
             .extend(marked.next().map(|_| "\nOnly the first 20 images are shown.".into()));
-        self.calls.finish(output).await
+        let mut output = self.calls.finish(output).await;
+        if output.error.is_some() && self.queued > 0 {
+            let open =
+                self.call.agent().session().read(|log| log.open_call(self.call.id()).cloned());
+            output.content.extend(open.map(|it| account(&it, self.queued).into()));
+        }
+        output
     }
+}
+
+/// So that the model neither does a failed script's work again, nor takes it for done.
+fn account(open: &OpenCall, queued: usize) -> String {
+    let (mut calls, mut codes) = (Vec::new(), HashMap::new());
+    for record in &open.inner {
+        match &record.event {
+            LogEvent::InnerCall(it) => calls.push(&it.dispatch),
+            LogEvent::InnerResult(it) => {
+                codes.insert(&it.outcome.call, it.outcome.error.as_ref());
+            }
+            _ => {}
+        }
+    }
+    let (safe, others): (Vec<&ToolDispatch>, Vec<_>) = calls.iter().partition(|it| it.repeatable);
+    let mut lines = Vec::from_iter(others.iter().rev().take(MAX_LISTED).rev().map(
+        |ToolDispatch { call, .. }| {
+            let outcome = match codes.get(&call.id) {
+                Some(None) => "succeeded".into(),
+                Some(Some(code)) => format!("failed with {}", serde_json::json!(code)),
+                None => "has no result".into(),
+            };
+            format!("{} {:.100} {outcome}", call.name, call.arguments)
+        },
+    ));
+    let counts = [
+        (others.len().saturating_sub(MAX_LISTED), "ran before those"),
+        (safe.len(), "ran, and can be repeated safely"),
+        (queued.saturating_sub(calls.len()), "did not start"),
+    ];
+    lines.extend(
+        counts
+            .iter()
+            .filter(|(count, _)| *count > 0)
+            .map(|(count, what)| format!("{count} {what}")),
+    );
+    format!("\nIts calls:\n- {}", lines.join("\n- "))
 }

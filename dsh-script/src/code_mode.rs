@@ -28,7 +28,18 @@ const GUIDE: &str = "Call tools by writing a program for `run_code`: the body of
 - A call resolves to the tool's text, or to its value if it returns data. One that fails or is denied throws an `Error` with a `code`.
 - Do as much as you can in one program. Use `Promise.all` for calls that don't depend on each other.
 - Only what you `console.log` or `return` comes back, so filter long results first. To see an image, print its `[image N]` mark.
-- A program has no imports, files or network of its own, and keeps nothing for the next one.";
+- A program has the language, `console` and `setTimeout`, and nothing else of Node or the web: no imports, `fetch`, `URL` or `setInterval`. It keeps nothing for the next one.";
+/// What the tools of `dsh-tools` give to a program.
+const RESULTS: [(&str, &str, &str); 4] = [
+    ("read", "string", "Here it gives the file's whole text as it is, with no line numbers."),
+    ("glob", "string[]", ""),
+    ("grep", "{ path: string; line: number; text: string }[]", ""),
+    (
+        "bash",
+        "string",
+        "A command that fails doesn't throw; its text ends with the exit code. Past 1 MiB, the middle is left out.",
+    ),
+];
 
 /// Plugin: code mode. The model gets the tool `run_code`, and its other tools as TypeScript declarations.
 ///
@@ -142,11 +153,13 @@ impl Declaration {
         let mut text = format!("{GUIDE}\n\n```ts\ndeclare const tools: {{\n");
         for tool in &tools {
             let ToolSchema { name, description, parameters } = &**tool;
+            let (_, result, note) =
+                RESULTS.into_iter().find(|it| it.0 == name).unwrap_or(("", "any", ""));
             let optional = if parameters["required"].get(0).is_none() { "?" } else { "" };
             writeln!(
                 text,
-                "{}  {}(args{optional}: {}): Promise<any>;",
-                comment(description, 1),
+                "{}  {}(args{optional}: {}): Promise<{result}>;",
+                comment(&format!("{description} {note}"), 1),
                 key(name),
                 type_of(parameters, 1)
             )
@@ -167,7 +180,8 @@ impl Declared {
         let known = self.0.lock().get(agent).cloned().filter(|it| it.tools == tools);
         let declaration = known.unwrap_or_else(|| Arc::new(Declaration::of(tools)));
         assembly.sections.push(("code-mode".into(), declaration.text.clone()));
-        assembly.tools.retain(|it| both || is_direct(it));
+        // A workflow may take longer than a program can.
+        assembly.tools.retain(|it| both || is_direct(it) || it.name == crate::workflow::TOOL);
         self.0.lock().insert(agent.clone(), declaration);
         assembly
     }

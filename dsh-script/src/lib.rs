@@ -24,9 +24,9 @@ pub use code_mode::CodeMode;
 pub use creator::CreatorTools;
 pub use engine::{QuickJs, quickjs};
 pub use expressions::Expressions;
-pub use plugin::ScriptPlugin;
 pub use plugin::contracts::declarations;
 pub use plugin::services::{AnyService, ScriptService};
+pub use plugin::{Printed, ScriptPlugin};
 pub use presets::{catalogue, creator, ptc};
 pub use workflow::workflow_tool;
 

@@ -31,13 +31,19 @@ struct Start {
     tools: Vec<String>,
 }
 
+/// Without a Markdown fence around it. Its lines keep their numbers.
+fn unfenced(source: Arc<str>) -> Arc<str> {
+    let inner = source.trim_end().strip_prefix("```").and_then(|it| it.strip_suffix("```"));
+    inner.and_then(|it| Some(it[it.find('\n')?..].into())).unwrap_or(source)
+}
+
 impl Program {
     pub(crate) async fn run(mut self, call: Call) -> Result<ToolOutput> {
         let ctx = call.agent().context();
         let fresh = Start { seed: ctx.runtime().random() >> 11, time: now(ctx), tools: self.tools };
         let entered = fresh.time;
         let Start { seed, time, tools } = call.memo("start", async { Ok(fresh) }).await?;
-        self.script.seed = seed;
+        (self.script.seed, self.script.source) = (seed, unfenced(self.script.source));
         let bridge = Bridge::new(&call, &tools)?;
         let mut run = Running {
             call: &call,
@@ -58,10 +64,13 @@ impl Program {
             }
             Ok(json) => {
                 printed.extend((!json.is_empty()).then(|| text_of(json)));
+                printed.extend(bridge.has_timers().then(|| {
+                    "[It returned before all its timers had rung, and those were dropped.]".into()
+                }));
                 ToolOutput::new(printed.join("\n"))
             }
             Err(failure) => {
-                printed.push(failure.message + &bridge.account());
+                printed.push(failure.message);
                 ToolOutput::error(failure.code, printed.join("\n"))
             }
         };
@@ -95,6 +104,7 @@ impl Running<'_> {
                         self.bridge.start(id, name, argument)?
                     }
                     Message::Timer { id, delay } => self.bridge.wait(id, delay)?,
+                    Message::Cleared { id } => self.bridge.clear(id),
                     Message::Print(line) => {
                         if self.reports_from.is_some_and(|from| now >= from) {
                             self.call.progress(format!("{line:.500}"));
@@ -109,7 +119,11 @@ impl Running<'_> {
                 }
             }
             failed.map_or(Ok(()), Err)?;
-            if let Some(json) = returned.take_if(|_| !self.bridge.calls.has_calls()) {
+            // One that returns nothing may have left its work to a function that it didn't await.
+            let is_over = |json: &mut String| {
+                !(self.bridge.calls.has_calls() || json.is_empty() && self.bridge.has_timers())
+            };
+            if let Some(json) = returned.take_if(is_over) {
                 return Ok(json);
             }
             let (reply, time) = self

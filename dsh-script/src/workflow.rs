@@ -9,6 +9,7 @@ use serde_json::Value;
 use crate::engine::runtime_of;
 use crate::program::Program;
 
+pub(crate) const TOOL: &str = "workflow";
 const SUBAGENT: &str = "subagent";
 const MAX_AGENTS: u32 = 1000;
 const DESCRIPTION: &str = "Runs a script that directs many subagents, and returns what it returns. Use it for large work that divides into parts.
@@ -62,12 +63,18 @@ pub async fn workflow_tool(
         if registry.schemas(call.agent().context()).iter().all(|it| it.name != SUBAGENT) {
             return Err("A workflow needs the tool `subagent`, which you don't have.".into());
         }
+        // Models send an object as its JSON where the schema gives no type.
+        let args = args
+            .as_str()
+            .filter(|it| it.starts_with(['{', '[']))
+            .and_then(|it| serde_json::from_str(it).ok())
+            .unwrap_or(args);
         let mut script = Script::body(script);
         (script.prelude, script.limits.calls) = (include_str!("workflow.ts"), MAX_AGENTS);
         Program { runtime, script, tools: vec![SUBAGENT.into()], args, reports: true }
             .run(call)
             .await
     };
-    tools.register(&ctx, Tool::new("workflow", DESCRIPTION, run).resumable().contained())?;
+    tools.register(&ctx, Tool::new(TOOL, DESCRIPTION, run).resumable().contained())?;
     Ok(())
 }

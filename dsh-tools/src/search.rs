@@ -3,13 +3,14 @@ use std::time::Duration;
 
 use dsh_core::prelude::*;
 use dsh_core::sandbox::Workspace;
-use dsh_core::tool::Tools;
+use dsh_core::tool::{IntoToolOutput, Tools};
 use dsh_core::world::{Found, Search};
 
 use crate::{counted, invalid, register};
 
 const FILES_SHOWN: usize = 100;
 const LINES_SHOWN: usize = 250;
+const LINES_FOR_PROGRAM: usize = 100_000;
 
 /// Plugin: the tools `glob` and `grep`.
 pub async fn search_tools(ctx: Context, tools: Inject<Tools>) -> Result<()> {
@@ -23,10 +24,16 @@ async fn glob(
     pattern: String,
     /// The folder to search. The default is the workspace.
     path: Option<String>,
-    agent: LocalAgent,
+    call: Call,
 ) -> Result<ToolOutput> {
-    let workspace = Workspace::of(&agent).await?;
+    let workspace = Workspace::of(call.agent()).await?;
     let found = workspace.search(within(path, Some(pattern))?).await?;
+    if call.parent().is_some() {
+        return for_program(
+            &found,
+            found.files.iter().map(|file| workspace.display(&file.path)).collect(),
+        );
+    }
     let lines = found.files.iter().map(|file| workspace.display(&file.path) + "\n");
     Ok(report(&found, "file", lines, FILES_SHOWN))
 }
@@ -40,10 +47,20 @@ async fn grep(
     path: Option<String>,
     /// Only files that match this glob, such as `*.py`.
     include: Option<String>,
-    agent: LocalAgent,
+    call: Call,
 ) -> Result<ToolOutput> {
-    let workspace = Workspace::of(&agent).await?;
-    let found = workspace.search(within(path, include)?.pattern(pattern).limit(2000)).await?;
+    let workspace = Workspace::of(call.agent()).await?;
+    let limit = if call.parent().is_some() { LINES_FOR_PROGRAM } else { 2000 };
+    let found = workspace.search(within(path, include)?.pattern(pattern).limit(limit)).await?;
+    if call.parent().is_some() {
+        let lines = found.files.iter().flat_map(|file| {
+            let path = workspace.display(&file.path);
+            file.lines
+                .iter()
+                .map(move |line| json!({ "path": path, "line": line.number, "text": line.text }))
+        });
+        return for_program(&found, lines.collect());
+    }
     let lines = found.files.iter().flat_map(|file| {
         let mut heading = Some(workspace.display(&file.path) + "\n");
         file.lines.iter().map(move |line| {
@@ -66,6 +83,19 @@ fn within(folder: Option<String>, glob: Option<String>) -> Result<Search> {
     let Some(end) = plain.rfind('/') else { return Ok(Search::new(root).glob(glob)) };
     let root = if glob.starts_with("~/") { glob[..=end].into() } else { root.join(&glob[..=end]) };
     Ok(Search::new(root).glob(format!(".{}", &glob[end..])))
+}
+
+/// A program reads no notice, so it gets all that was found or an error.
+fn for_program<T: serde::Serialize>(found: &Found, items: Vec<T>) -> Result<ToolOutput> {
+    if (items.len() as u64) < found.total {
+        return Err(format!(
+            "There are {} matches, and {} can be listed. Narrow the search.",
+            found.total,
+            items.len()
+        )
+        .into());
+    }
+    items.into_output()
 }
 
 fn report(

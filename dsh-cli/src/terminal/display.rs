@@ -214,10 +214,21 @@ fn summary(call: &ToolCall) -> String {
 
 /// Such as "1200 tokens in (800 cached), 30 out, $0.0004".
 pub(crate) fn figures(usage: &Usage) -> String {
-    let Some(fresh) = usage.input_tokens else { return "no count of tokens".into() };
+    let Some(all) = usage.input_tokens else { return "no count of tokens".into() };
     let cached = usage.cache_read_tokens.unwrap_or(0);
-    let all = fresh.saturating_add(cached).saturating_add(usage.cache_write_tokens.unwrap_or(0));
     let cached = if cached > 0 { format!(" ({cached} cached)") } else { String::new() };
     let cost = usage.cost.map(|cost| format!(", ${:.4}", f64::from(cost))).unwrap_or_default();
     format!("{all} tokens in{cached}, {} out{cost}", usage.output_tokens.unwrap_or(0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cached_tokens_are_a_part_of_the_input() {
+        let mut usage = Usage::new(1200, 30);
+        (usage.cache_read_tokens, usage.cache_write_tokens) = (Some(800), Some(100));
+        assert_eq!(figures(&usage), "1200 tokens in (800 cached), 30 out");
+    }
 }

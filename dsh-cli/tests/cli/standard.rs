@@ -149,4 +149,13 @@ async fn scripts_run_as_plugins_as_programs_and_as_an_agent_s_own() {
         user.dsh(&["sessions", "approve", "two", "--base-url", &user.url]).await.ok();
     }
     assert_has(&user.run(&["--preset", "own", &call("mine", json!({}))]).await.ok(), "It is mine.");
+    for broken in ["export default () => { console.log('Here.'); throw 1 }", "let let"] {
+        user.write("home/presets/own/mine.ts", broken);
+        let other = user.run(&["Hi"]).await;
+        assert_has(
+            &other.err,
+            if broken.len() > 9 { "mine.ts: Here." } else { "Not used: the preset saved/own" },
+        );
+        other.ok();
+    }
 }

@@ -3,6 +3,7 @@
 declare const native: {
   call(id: number, name: string, json: string): void;
   timer(id: number, milliseconds: number): void;
+  cleared(id: number): void;
   reply(id: number, json: string): void;
   fail(id: number, error: unknown): void;
   print(text: string): void;
@@ -53,14 +54,16 @@ for (const name of ["performance", "WeakRef", "FinalizationRegistry"]) Reflect.d
 Object.assign(globalThis, {
   Date: HostDate,
   performance: { now: native.now },
-  console: { log: printAll, info: printAll, warn: printAll, error: printAll, debug: printAll },
+  console: Object.fromEntries(["log", "info", "warn", "error", "debug", "table", "dir", "trace"].map((name) => [name, printAll])),
   setTimeout(callback: (...values: unknown[]) => void, milliseconds = 0, ...values: unknown[]): number {
     const id = ++lastId;
     void new Promise((resolve, reject) => awaited.set(id, { resolve, reject })).then(() => callback(...values));
     native.timer(id, Number(milliseconds));
     return id;
   },
-  clearTimeout: (id: number): void => void (awaited.get(id)?.site ?? awaited.delete(id)),
+  clearTimeout(id: number): void {
+    if (!awaited.get(id)?.site && awaited.delete(id)) native.cleared(id);
+  },
 });
 
 native.host = {

@@ -126,18 +126,25 @@ impl Shared {
         };
         let field = |name: &str| text(thrown.as_object().filter(|_| thrown.is_error())?.get(name));
         let (name, message) = (field("name"), field("message"));
+        let too_much = || format!("needed more than {} MiB of memory", self.limits.memory >> 20);
         // The engine throws null when it can't even make an error.
-        if thrown.is_null()
+        let is_full = || {
+            rquickjs::ArrayBuffer::new_copy(thrown.ctx().clone(), [0_u8; 1 << 16])
+                .inspect_err(|_| drop(thrown.ctx().catch()))
+                .is_err()
+        };
+        if thrown.is_null() && is_full()
             || name.as_deref() == Some("InternalError")
                 && message.as_deref() == Some("out of memory")
         {
-            self.stop(reached(
-                "memory",
-                format_args!("needed more than {} MiB of memory", self.limits.memory >> 20),
-            ));
+            self.stop(reached("memory", too_much()));
         }
         let mut said = match name {
+            Some(_) if field("code").is_some() => format!("{:.20000}", message.unwrap_or_default()),
             Some(name) => format!("{name:.100}: {:.20000}", message.unwrap_or_default()),
+            None if thrown.is_null() => {
+                format!("It threw null, as the engine does if a script has {}.", too_much())
+            }
             None => format!("It threw {:.20000}", text(thrown.get()).unwrap_or_default()),
         };
         let stack = field("stack").unwrap_or_default();
@@ -206,6 +213,7 @@ impl Shared {
         define! { own:
             "call" => move |id, name, argument| own.send(Message::Call { id, name, argument }),
             "timer" => move |id, milliseconds| own.send(Message::Timer { id, delay: delay(milliseconds) }),
+            "cleared" => move |id| own.send(Message::Cleared { id }),
             "reply" => move |id, json| own.send(Message::Reply { id, result: Ok(json) }),
             "fail" => move |id, error: Value<'js>| own.send(Message::Reply { id, result: Err(own.describe(&error)) }),
             "print" => move |text| own.send(Message::Print(text)),

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use dsh_core::code::{CodeRuntime, Instance, Message, Script};
 use dsh_core::cordis::{BoxFuture, CancelToken};
-use dsh_core::prelude::{Context, json};
+use dsh_core::prelude::{Context, Event, cordis, json};
 use dsh_core::session::{ErrorCode, Failure};
 use futures_channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use futures_util::future::{Either, select};
@@ -47,16 +47,36 @@ impl Console {
 enum Job {
     Begin(u32, String, Caller),
     /// The reply to a call of a tool that this invocation made.
-    Deliver(u32, Message),
+    Deliver(u32, Message, Option<u64>),
     End(u32),
 }
 
 struct Caller {
     /// Gets the invocation's calls of tools, and its reply.
     inbox: UnboundedSender<Message>,
-    left: CancelToken,
+    origin: Origin,
     /// Its calls of tools that have no reply yet.
     open: HashSet<u32>,
+}
+
+/// For whom the script runs, as far as can be told: the caller whose message or whose timer it was sent.
+#[derive(Clone, Default)]
+struct Origin {
+    id: u32,
+    left: CancelToken,
+    /// Set if it may be entered again. Its clock is then the log's.
+    time: Option<u64>,
+}
+
+/// `script/printed`: a script plugin has printed a line, or has been stopped.
+#[derive(Debug, Clone, Event)]
+#[event(name = "script/printed")]
+#[non_exhaustive]
+pub struct Printed {
+    /// The plugin's name.
+    pub plugin: Arc<str>,
+    /// The line.
+    pub line: String,
 }
 
 /// The way to a plugin's script.
@@ -65,6 +85,8 @@ pub(super) struct Handle {
     pub(super) ctx: Context,
     jobs: UnboundedSender<Job>,
     last_id: Arc<AtomicU32>,
+    name: Arc<str>,
+    granted: Arc<Granted>,
 }
 
 /// One call of a handler. Dropping it cancels that.
@@ -77,13 +99,25 @@ pub(super) struct Invocation {
 }
 
 impl Handle {
-    pub(super) fn begin(&self, key: &str, input: Value) -> Invocation {
+    pub(super) fn use_service(
+        &self,
+        argument: &str,
+    ) -> impl Future<Output = Result<String, Failure>> + use<> {
+        self.granted.call(&self.ctx, &self.name, argument)
+    }
+
+    /// `time` is set for a tool that may be entered again.
+    pub(super) fn begin(&self, key: &str, input: Value, time: Option<u64>) -> Invocation {
         let (id, (sender, inbox), left) = (
             self.last_id.fetch_add(1, Relaxed).wrapping_add(1),
             mpsc::unbounded(),
             CancelToken::new(),
         );
-        let caller = Caller { inbox: sender, left: left.clone(), open: HashSet::new() };
+        let caller = Caller {
+            inbox: sender,
+            origin: Origin { id, left: left.clone(), time },
+            open: HashSet::new(),
+        };
         self.jobs.unbounded_send(Job::Begin(id, json!([key, id, input]).to_string(), caller)).ok();
         Invocation { id, jobs: self.jobs.clone(), inbox, left: Some(left) }
     }
@@ -95,7 +129,7 @@ impl Handle {
         input: Value,
     ) -> impl Future<Output = Result<String, Failure>> + use<> {
         let (mut invocation, runtime, key) =
-            (self.begin(key, input), self.ctx.runtime().clone(), key.to_owned());
+            (self.begin(key, input, None), self.ctx.runtime().clone(), key.to_owned());
         async move {
             match runtime.timeout(PATIENCE, invocation.next()).await {
                 Some(Message::Reply { result, .. }) => result,
@@ -118,8 +152,8 @@ impl Invocation {
         message
     }
 
-    pub(super) fn deliver(&self, reply: Message) {
-        self.jobs.unbounded_send(Job::Deliver(self.id, reply)).ok();
+    pub(super) fn deliver(&self, reply: Message, time: Option<u64>) {
+        self.jobs.unbounded_send(Job::Deliver(self.id, reply, time)).ok();
     }
 }
 
@@ -144,8 +178,10 @@ pub(super) struct Actor {
 struct Life {
     instance: Box<dyn Instance>,
     callers: HashMap<u32, Caller>,
-    /// Its timers and its calls of services, each with the token of the caller for whom it was begun.
-    work: FuturesUnordered<BoxFuture<'static, (Message, CancelToken)>>,
+    /// Its timers and its calls of services, each with the caller for whom it was begun.
+    work: FuturesUnordered<BoxFuture<'static, (Message, Origin)>>,
+    /// The caller for whom it ran last.
+    latest: u32,
 }
 
 fn ended(id: u32) -> Message {
@@ -159,8 +195,9 @@ impl Actor {
     /// As an effect of its context.
     pub(super) fn spawn(self) -> Handle {
         let ((jobs, queue), ctx) = (mpsc::unbounded(), self.ctx.clone());
+        let (name, granted) = (self.name.clone(), Arc::new(self.granted.clone()));
         ctx.spawn(self.serve(queue)).label("run the script");
-        Handle { ctx, jobs, last_id: Arc::default() }
+        Handle { ctx, jobs, last_id: Arc::default(), name, granted }
     }
 
     async fn serve(self, mut jobs: UnboundedReceiver<Job>) {
@@ -168,24 +205,30 @@ impl Actor {
             let Job::Begin(id, argument, caller) = job else { continue };
             let mut script = self.script.clone();
             script.seed = self.ctx.runtime().random();
-            let (failure, callers) = match self.runtime.start(script).await {
+            let (failure, callers, culprit) = match self.runtime.start(script).await {
                 Ok(instance) => {
                     let mut life = Life {
                         instance,
                         callers: HashMap::from([(id, caller)]),
                         work: FuturesUnordered::new(),
+                        latest: id,
                     };
                     let Err(failure) = self.live(&mut life, (id, argument), &mut jobs).await else {
                         return;
                     };
                     self.print(&failure.message);
-                    (failure, life.callers)
+                    (failure, life.callers, life.latest)
                 }
-                Err(failure) => (failure, HashMap::from([(id, caller)])),
+                Err(failure) => (failure, HashMap::from([(id, caller)]), id),
             };
-            callers
-                .values()
-                .for_each(|it| drop(it.inbox.unbounded_send(Message::Stopped(failure.clone()))));
+            let for_others = Failure::new(
+                ErrorCode::Aborted,
+                format_args!("{failure} That was in another of the plugin's calls."),
+            );
+            for (id, caller) in callers {
+                let failure = if [0, id].contains(&culprit) { &failure } else { &for_others };
+                caller.inbox.unbounded_send(Message::Stopped(failure.clone())).ok();
+            }
         }
     }
 
@@ -201,11 +244,16 @@ impl Actor {
         self.step(
             life,
             Message::Call { id: 0, name: "configure".into(), argument },
-            CancelToken::new(),
+            Origin::default(),
         )
         .await?;
-        let left = life.callers.get(&first.0).map(|it| it.left.clone()).unwrap_or_default();
-        self.step(life, invoke(first), left).await?;
+        // After a stop it is set up again, for no caller.
+        if !first.1.starts_with("[\"setup\"") {
+            self.step(life, invoke((0, json!(["setup", 0, null]).to_string())), Origin::default())
+                .await?;
+        }
+        let origin = life.callers.get(&first.0).map(|it| it.origin.clone()).unwrap_or_default();
+        self.step(life, invoke(first), origin).await?;
         loop {
             let next = match life.work.is_empty() {
                 true => Either::Right(jobs.next().await),
@@ -214,49 +262,55 @@ impl Actor {
                     Either::Right((job, _)) => Either::Right(job),
                 },
             };
-            let (message, left) = match next {
+            let (message, origin) = match next {
                 Either::Left(done) => done,
                 Either::Right(None) => return Ok(()),
-                Either::Right(Some(Job::Begin(_, _, caller))) if caller.left.is_cancelled() => {
+                Either::Right(Some(Job::Begin(_, _, caller)))
+                    if caller.origin.left.is_cancelled() =>
+                {
                     continue;
                 }
                 Either::Right(Some(Job::Begin(id, argument, caller))) => (
                     invoke((id, argument)),
-                    life.callers.entry(id).insert_entry(caller).get().left.clone(),
+                    life.callers.entry(id).insert_entry(caller).get().origin.clone(),
                 ),
-                Either::Right(Some(Job::Deliver(to, reply))) => {
+                Either::Right(Some(Job::Deliver(to, reply, time))) => {
                     let (Some(caller), Message::Reply { id, .. }) =
                         (life.callers.get_mut(&to), &reply)
                     else {
                         continue;
                     };
                     caller.open.remove(id);
-                    (reply, caller.left.clone())
+                    caller.origin.time = caller.origin.time.max(time);
+                    (reply, caller.origin.clone())
                 }
                 Either::Right(Some(Job::End(id))) => {
                     // So that its `finally` blocks run.
-                    if let Some(Caller { open, left, .. }) = life.callers.remove(&id) {
-                        open.into_iter().for_each(|id| life.later(&left, async move { ended(id) }));
+                    if let Some(Caller { open, origin, .. }) = life.callers.remove(&id) {
+                        let origin = Origin { time: None, ..origin };
+                        open.into_iter()
+                            .for_each(|id| life.later(&origin, async move { ended(id) }));
                     }
                     continue;
                 }
             };
-            self.step(life, message, left).await?;
+            self.step(life, message, origin).await?;
         }
     }
 
-    /// Sends `message` for the caller whose token is `left`, and passes on what comes of it.
-    async fn step(
-        &self,
-        life: &mut Life,
-        message: Message,
-        left: CancelToken,
-    ) -> Result<(), Failure> {
+    /// Sends `message` for `origin`, and passes on what comes of it.
+    async fn step(&self, life: &mut Life, message: Message, origin: Origin) -> Result<(), Failure> {
+        life.latest = origin.id;
         let given_up = async {
-            left.cancelled().await;
+            origin.left.cancelled().await;
             self.ctx.runtime().sleep(GRACE).await;
         };
-        let sent = match select(life.instance.send(message, now(&self.ctx)), pin!(given_up)).await {
+        let sent = match select(
+            life.instance.send(message, origin.time.unwrap_or_else(|| now(&self.ctx))),
+            pin!(given_up),
+        )
+        .await
+        {
             Either::Left((sent, _)) => sent,
             Either::Right(_) => {
                 return Err(Failure::new(
@@ -283,16 +337,25 @@ impl Actor {
                                 .unbounded_send(Message::Call { id, name: tool.into(), argument })
                                 .ok();
                         }
-                        None => life.later(&left, async move { ended(id) }),
+                        None => life.later(&origin, async move { ended(id) }),
                     },
+                    None if origin.time.is_some() && life.callers.contains_key(&origin.id) => {
+                        let why = "A tool that has `uses` may run again, and would do this twice. Use `call.services`.";
+                        life.later(&origin, async move {
+                            Message::Reply { id, result: Err(Failure::new(ErrorCode::Plugin, why)) }
+                        });
+                    }
                     None => {
                         let call = self.granted.call(&self.ctx, &self.name, &argument);
-                        life.later(&left, call.map(move |result| Message::Reply { id, result }));
+                        life.later(&origin, call.map(move |result| Message::Reply { id, result }));
                     }
                 },
                 Message::Timer { id, delay } => {
                     life.later(
-                        &left,
+                        &Origin {
+                            time: origin.time.map(|it| it + delay.as_millis() as u64),
+                            ..origin.clone()
+                        },
                         self.ctx
                             .runtime()
                             .sleep(delay)
@@ -311,14 +374,14 @@ impl Actor {
     }
 
     fn print(&self, line: &str) {
-        tracing::info!(plugin = &*self.name, line);
+        self.ctx.emit(&Printed { plugin: self.name.clone(), line: line.into() });
         self.console.push(line);
     }
 }
 
 impl Life {
-    fn later(&self, left: &CancelToken, reply: impl Future<Output = Message> + Send + 'static) {
-        let left = left.clone();
-        self.work.push(Box::pin(reply.map(|reply| (reply, left))));
+    fn later(&self, origin: &Origin, reply: impl Future<Output = Message> + Send + 'static) {
+        let origin = origin.clone();
+        self.work.push(Box::pin(reply.map(|reply| (reply, origin))));
     }
 }

@@ -27,7 +27,7 @@ pub(super) struct ToolSpec {
     /// The JSON Schema of its arguments, which is that of an object. They are checked before it runs.
     pub(super) parameters: Option<serde_json::Map<String, Value>>,
     /// The agent's tools that it calls through `call.tools`. After a crash or an approval it runs again from the top, and
-    /// must make the same calls, which give their logged results.
+    /// must make the same calls, which give their logged results. So make unique names from `call.id`, and not from `Math.random`.
     #[serde(default)]
     pub(super) uses: Vec<String>,
     /// Whether it changes nothing. It then runs beside other calls, and in plan mode.

@@ -43,7 +43,7 @@ impl Listener {
         let said =
             self.script.call(&self.key, json!(event)).await.map_err(|failure| failure.message);
         let answer = said.and_then(|json| match &*json {
-            "" | "null" => Ok(A::default()),
+            "" | "null" | "false" => Ok(A::default()),
             json => serde_json::from_str(json)
                 .map_err(|error| format!("its {} gave a wrong answer: {error}", self.key)),
         });

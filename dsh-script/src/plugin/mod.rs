@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use actor::Console;
+pub use actor::Printed;
 use actor::{Actor, Handle};
 use contracts::{AgentInfo, CommandSpec, Manifest, SectionSpec, Timer};
 use dsh_core::code::{Script, ScriptLimits};

@@ -7,9 +7,9 @@ type Manifest = Record<"tools" | "sections" | "commands" | "timers" | "listeners
 let settings: { config: unknown; services: Record<string, string[]> };
 let loading: Promise<[Manifest, Map<string, Handler>]> | undefined;
 
-function grantedServices(): object {
+function grantedServices(route: string): object {
   const methodsOf = (service: string, methods: string[]): object =>
-    Object.fromEntries(methods.map((method) => [method, (input?: unknown) => host.call("service", [service, method, input ?? {}])]));
+    Object.fromEntries(methods.map((method) => [method, (input?: unknown) => host.call(route, [service, method, input ?? {}])]));
   const granted = Object.fromEntries(Object.entries(settings.services).map(([name, methods]) => [name, methodsOf(name, methods)]));
   return new Proxy(granted, {
     get(all, name) {
@@ -34,13 +34,13 @@ async function load(): Promise<[Manifest, Map<string, Handler>]> {
   };
   const ctx = {
     config: settings.config ?? {},
-    services: grantedServices(),
+    services: grantedServices("service"),
     tool(tool: { name: string; uses?: string[] }, run: Callback): void {
       add(manifest.tools, tool, run);
       handlers.set(`tool ${tool.name}`, (given, invocation) => {
         const call = given as { arguments: unknown };
         const send = (name: string, input: unknown): Promise<unknown> => host.call(`tool ${invocation} ${name}`, input);
-        return run(call.arguments, { ...call, tools: toolFunctions(tool.uses ?? [], send) });
+        return run(call.arguments, { ...call, tools: toolFunctions(tool.uses ?? [], send), services: grantedServices(`tool ${invocation} `) });
       });
     },
     section: (section: object): void => add(manifest.sections, section, add),

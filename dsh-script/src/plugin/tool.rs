@@ -13,7 +13,7 @@ use serde_json::value::RawValue;
 
 use super::actor::{Handle, Invocation};
 use super::contracts::{CallInfo, ToolSpec};
-use crate::bridge::Bridge;
+use crate::bridge::{Bridge, now};
 
 /// A tool of an agent's own plugin can act only through other tools, so it is contained, and its word is not needed.
 pub(super) fn make(spec: ToolSpec, script: Handle, is_trusted: bool) -> Tool {
@@ -33,17 +33,22 @@ pub(super) fn make(spec: ToolSpec, script: Handle, is_trusted: bool) -> Tool {
 
 async fn run(script: Handle, call: Call, uses: Vec<String>) -> Result<ToolOutput> {
     let mut bridge = (!uses.is_empty()).then(|| Bridge::new(&call, &uses)).transpose()?;
-    let invocation = script.begin(&format!("tool {}", call.name()), json!(CallInfo::from(&call)));
-    let ended = call.cancellation().until_cancelled(drive(invocation, bridge.as_mut())).await;
+    let time = match bridge {
+        Some(_) => Some(call.memo("start", async { Ok(now(&script.ctx)) }).await?),
+        None => None,
+    };
+    let invocation =
+        script.begin(&format!("tool {}", call.name()), json!(CallInfo::from(&call)), time);
+    let ended = call
+        .cancellation()
+        .until_cancelled(drive(&script, &call, invocation, bridge.as_mut()))
+        .await;
     let output = match ended
         .unwrap_or_else(|| Err(Failure::new(ErrorCode::Aborted, "The script was cancelled.")))
     {
         Ok(json) if json.is_empty() => ToolOutput::new("Done."),
         Ok(json) => RawValue::from_string(json)?.into_output()?,
-        Err(failure) => ToolOutput::error(
-            failure.code,
-            failure.message + &bridge.as_ref().map(Bridge::account).unwrap_or_default(),
-        ),
+        Err(failure) => failure.into(),
     };
     Ok(match bridge {
         Some(bridge) => bridge.finish(output).await,
@@ -53,6 +58,8 @@ async fn run(script: Handle, call: Call, uses: Vec<String>) -> Result<ToolOutput
 
 /// What the function returns, once the calls that it has begun have ended.
 async fn drive(
+    script: &Handle,
+    call: &Call,
     mut invocation: Invocation,
     mut bridge: Option<&mut Bridge>,
 ) -> Result<String, Failure> {
@@ -73,20 +80,38 @@ async fn drive(
             };
             match select(pin!(invocation.next()), pin!(result)).await {
                 Either::Left((message, _)) => Either::Left(message),
-                Either::Right((result, _)) => Either::Right(result?.0),
+                Either::Right((result, _)) => Either::Right(result?),
             }
         };
         match next {
-            Either::Right(reply) => invocation.deliver(reply),
+            Either::Right((reply, time)) => invocation.deliver(reply, Some(time)),
+            Either::Left(Message::Call { id, name, argument }) if name.is_empty() => {
+                let work = script.use_service(&argument);
+                let result = match &mut bridge {
+                    Some(bridge) => {
+                        bridge
+                            .calls
+                            .beside(
+                                call.memo(format!("{argument:.200}"), async { Ok(work.await?) }),
+                            )
+                            .await
+                    }
+                    None => work.await,
+                };
+                invocation.deliver(Message::Reply { id, result }, None);
+            }
             Either::Left(Message::Call { id, name, argument }) => match &mut bridge {
                 Some(bridge) => bridge.start(id, name, argument)?,
                 None => {
                     let why =
                         format!("This tool must name `{name:.100}` in its `uses` to call it.");
-                    invocation.deliver(Message::Reply {
-                        id,
-                        result: Err(Failure::new(ErrorCode::UnknownTool, why)),
-                    });
+                    invocation.deliver(
+                        Message::Reply {
+                            id,
+                            result: Err(Failure::new(ErrorCode::UnknownTool, why)),
+                        },
+                        None,
+                    );
                 }
             },
             Either::Left(Message::Reply { result, .. }) => returned = Some(result?),

@@ -79,9 +79,9 @@ async fn a_failure_has_the_line_the_output_so_far_and_what_was_done() -> Result<
     assert_has(
         said,
         &[
-            "paid\nError: ",
+            "paid\n",
             "nose",
-            "\n  at line 4: await tools.pay({ nose: 'b' });\nThese calls had succeeded: pay (1).",
+            "\n  at line 4: await tools.pay({ nose: 'b' });\nIts calls:\n- pay {\"note\":\"a\"} succeeded\n- pay {\"nose\":\"b\"} failed with \"INVALID_ARGS\"",
         ],
     );
     assert_has(
@@ -102,7 +102,10 @@ async fn a_failure_has_the_line_the_output_so_far_and_what_was_done() -> Result<
 async fn calls_that_are_not_awaited_still_run_and_timers_hold_nothing_up() -> Result<()> {
     let user = User::coding().await?;
     let code = "['a', 'b'].forEach(async (note) => { await tools.look({ note }); await tools.pay({ note }); });\ntools.pay({});\nsetTimeout(() => {}, 1e9);\nreturn 'ok';";
-    assert_has(user.runs(code).await, &["Not awaited or caught: Error: ", "at line 2", "\nok"]);
+    assert_has(
+        user.runs(code).await,
+        &["Not awaited or caught: ", "timers had rung", "at line 2", "\nok"],
+    );
     assert_eq!(user.ran.all(), ["a", "b", "a", "b"]);
     Ok(())
 }
@@ -113,7 +116,7 @@ async fn limits_and_cancel_stop_a_program() -> Result<()> {
     let user = User::new(|it| it.plugin(mode)).await?;
     assert_has(
         user.runs("for (;;) await tools.look({ note: '' })").await,
-        &["made more than 5 calls", "look (5)"],
+        &["made more than 5 calls", "5 ran, and can be repeated"],
     );
     assert_has(
         user.runs("console.log('began'); await tools.look({ note: '' }); for (;;);").await,
@@ -158,5 +161,57 @@ async fn a_program_gets_outputs_whole_and_passes_on_context_and_marked_images() 
 
     assert_has(user.runs("return tools.long()").await, &["call read_output"]);
     assert_eq!(user.header().1, ["run_code", "read_output"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn programs_as_models_write_them_do_what_was_meant() -> Result<()> {
+    let user = User::coding().await?;
+    for (code, expected) in [
+        (
+            "(async () => { await new Promise((it) => setTimeout(it, 5)); console.log('late') })()",
+            "late",
+        ),
+        ("clearTimeout(setTimeout(() => {}, 1e9)); console.table([1])", "[1]"),
+        ("```ts\nreturn 1\n```\n", "1"),
+        ("return (await Promise.allSettled([Promise.reject(null)]))[0].status", "rejected"),
+    ] {
+        assert_eq!(user.runs(code).await, expected);
+    }
+    assert_has(
+        user.runs("await Promise.all([{}, ...Array(5).fill({ note: '', ms: 50 })].map(tools.pay))")
+            .await,
+        &[" did not start"],
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn files_and_searches_reach_a_program_whole() -> Result<()> {
+    let (folder, long) = (
+        tempfile::tempdir()?,
+        format!("unsafe {}\r\n{}", "é".repeat(5000), "old\r\n".repeat(5000)),
+    );
+    std::fs::create_dir(folder.path().join("src"))?;
+    std::fs::write(folder.path().join("src/a.rs"), &long)?;
+    let world = dsh_providers::local_world(folder.path());
+    let user = User::new(|it| {
+        it.plugin(CodeMode::new())
+            .plugin(world)
+            .plugin(dsh_tools::file_tools)
+            .plugin(dsh_tools::search_tools)
+    })
+    .await?;
+    let example = include_str!("../../../docs/ptc.md")
+        .split("```ts")
+        .nth(1)
+        .unwrap()
+        .split("```")
+        .next()
+        .unwrap();
+    assert_eq!(user.runs(example).await, "1");
+    assert_eq!(user.runs("const all = await tools.grep({ pattern: 'old' }); return [all.length, all[0].path, all[0].line]").await, r#"[5000,"src/a.rs",2]"#);
+    user.runs("const file_path = 'src/a.rs'; await tools.write({ file_path, content: (await tools.read({ file_path })).replaceAll('old', 'new') })").await;
+    assert!(std::fs::read_to_string(folder.path().join("src/a.rs"))? == long.replace("old", "new"));
     Ok(())
 }

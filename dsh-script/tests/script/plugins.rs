@@ -234,3 +234,30 @@ fn the_shipped_declarations_are_current() {
         "dsh.d.ts is stale; run this test with DSH_WRITE_DOCS=1"
     );
 }
+
+#[tokio::test]
+async fn a_tool_that_runs_again_has_its_services_and_its_clock_from_the_log() -> Result<()> {
+    let body = "tool('once', async (_, { tools, services }) => {
+            await services.notes.add({ text: 'once' });
+            await new Promise((it) => setTimeout(it, 3));
+            return tools.launch({ note: String(Date.now()) });
+        }, { uses: ['launch'] });
+        tool('twice', () => note('twice'), { uses: ['launch'] });
+        ctx.on('tools/pre-execute', (call) => call.name == 'pay' && { deny: 'no' });";
+    let (user, _fiber) = user_of(plugin(body)).await?;
+    assert_has(user.says("once {}\ntwice {}").await, &["{\"note\":\"1", "Use `call.services`"]);
+    assert_eq!((user.ran.all().len(), &*user.ran.all()[0]), (2, "test: once"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_timer_outlasts_the_runaway_of_another_call() -> Result<()> {
+    let body = "let isFresh = true;
+        tool('spin', async () => { isFresh = false; await new Promise((it) => setTimeout(it, 30)); for (;;); });
+        ctx.interval(10, async () => { await new Promise((it) => setTimeout(it, 100)); if (isFresh) await note('tick'); });";
+    let (user, _fiber) = user_of(plugin(body)).await?;
+    assert_has(user.says("spin {}").await, &["computed for more than"]);
+    let before = user.ran.all().len();
+    eventually(|| user.ran.all().len() > before).await;
+    Ok(())
+}

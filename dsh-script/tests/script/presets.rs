@@ -74,7 +74,7 @@ async fn four_run_side_by_side_from_rust_and_from_rows() -> Result<()> {
         );
         assert_eq!(
             [ptc.header().1, minimal.header().1],
-            [vec!["run_code"], vec!["bash", "str_replace_editor"]]
+            [vec!["run_code", "workflow"], vec!["bash", "str_replace_editor"]]
         );
         assert_has(ptc.header().0, &[dsh_tools::STANDARD_PERSONA, "  workflow(args"]);
     }

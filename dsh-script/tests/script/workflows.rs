@@ -23,10 +23,7 @@ async fn agents_run_in_sequence_and_give_typed_answers() -> Result<()> {
         return [await agent(`say twice is ${2 * n}`), ...await parallel([() => agent('say {\"n\": \"x\"}', { schema }), () => agent('say ok')])];";
     assert_has(
         user.says(workflow(script)).await,
-        &[
-            "Phase: Count\ngot 2\nItem 0 failed, and is null: Error: ",
-            r#"["twice is 4",null,"ok"]"#,
-        ],
+        &["Phase: Count\ngot 2\nItem 0 failed, and is null: ", r#"["twice is 4",null,"ok"]"#],
     );
     let progress = user
         .events()

@@ -24,6 +24,7 @@ pub(crate) enum Place {
     Todos,
     Title,
     Recall,
+    #[cfg(feature = "hooks")]
     Hooks,
     Goal,
     Tmux,

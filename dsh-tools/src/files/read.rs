@@ -29,16 +29,48 @@ pub(super) async fn read(
     offset: Option<u64>,
     /// The most lines to show.
     limit: Option<u64>,
-    agent: LocalAgent,
+    call: Call,
 ) -> Result<ToolOutput> {
-    let workspace = Workspace::of(&agent).await?;
-    page(
-        &workspace,
-        &workspace.to_read(file_path).await?,
-        offset.unwrap_or(1),
-        limit.unwrap_or(MAX_LINES),
-    )
-    .await
+    let workspace = Workspace::of(call.agent()).await?;
+    let (path, first) = (workspace.to_read(file_path).await?, offset.unwrap_or(1));
+    match call.parent() {
+        Some(_) => for_program(&workspace, &path, first, limit.unwrap_or(u64::MAX)).await,
+        None => page(&workspace, &path, first, limit.unwrap_or(MAX_LINES)).await,
+    }
+}
+
+/// A program may write back what it gets, and reads no notice. So it gets the text as it is, or an error.
+async fn for_program(
+    workspace: &Workspace,
+    path: &Path,
+    first: u64,
+    count: u64,
+) -> Result<ToolOutput> {
+    let (agent, name) = (workspace.agent(), workspace.display(path));
+    stat_file(workspace, path).await?.ok_or_else(|| missing(workspace, path))?;
+    let bytes = workspace.fs().read(path, 0..MAX_BYTES + 1).await?;
+    if bytes.len() as u64 > MAX_BYTES {
+        return Err(
+            format!("{name} has more than {} MiB. Use a command for it.", MAX_BYTES >> 20).into()
+        );
+    }
+    #[cfg(feature = "images")]
+    if super::image::is_image(&bytes) {
+        return super::image::show(workspace, path).await;
+    }
+    let cut = move || {
+        let text = Format::of(&bytes, true).and_then(|format| format.decode_exactly(&bytes));
+        let text = text.ok_or_else(|| format!("{name} is not text. Use a command for it."))?;
+        let [skipped, count] =
+            [first.saturating_sub(1), count].map(|it| usize::try_from(it).unwrap_or(usize::MAX));
+        Ok((
+            String::from_iter(text.split_inclusive('\n').skip(skipped).take(count)),
+            observed::digest(&bytes),
+        ))
+    };
+    let (text, digest) = compute(agent, cut).await?;
+    observed::observe(agent, path, digest)?;
+    Ok(ToolOutput::new(text))
 }
 
 /// What is at `path`, which must be a regular file if it is anything.
