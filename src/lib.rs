@@ -79,3 +79,11 @@ mod creator {}
 #[cfg(feature = "script")]
 #[doc = include_str!("../docs/scripts.md")]
 mod scripts {}
+
+#[cfg(feature = "server")]
+#[doc = include_str!("../docs/server.md")]
+mod server {}
+
+#[cfg(feature = "server")]
+#[doc = include_str!("../docs/web.md")]
+mod web {}

@@ -15,6 +15,7 @@ use crate::profile::{CUSTOM, DEFAULT_PRESET};
 
 /// The folder and the layers that a session was begun with. They are stored as its parameters, since in another folder
 /// an approved command would do something else, and without a layer it might lack a guard.
+#[derive(Clone)]
 pub(crate) struct Setting {
     folder: String,
     flags: Vec<String>,

@@ -59,6 +59,10 @@ pub(crate) enum Command {
         after_help = "Exits with 0 if the turn is completed, 2 for bad usage or config, 3 if it waits for approval, and 1 otherwise."
     )]
     Run(Run),
+    /// Serve the web UI and the API for this folder, and print their address
+    Serve(Serve),
+    /// Serve an editor over the Agent Client Protocol, on stdin and stdout
+    Acp(AgentOptions),
     /// List, read and manage sessions
     #[command(subcommand)]
     Sessions(Sessions),
@@ -89,6 +93,21 @@ pub(crate) struct Run {
     /// Print each event as a line of JSON, in place of the answer
     #[arg(long)]
     pub(crate) json: bool,
+    #[command(flatten)]
+    pub(crate) agent: AgentOptions,
+}
+
+#[derive(Args)]
+pub(crate) struct Serve {
+    /// The default is 7340; 0 takes any that is free
+    #[arg(long, value_name = "N")]
+    pub(crate) port: Option<u16>,
+    /// The address to listen on
+    #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
+    pub(crate) bind: std::net::IpAddr,
+    /// A name by which it may be reached, besides loopback; give it again for more
+    #[arg(long, value_name = "NAME")]
+    pub(crate) allow_host: Vec<String>,
     #[command(flatten)]
     pub(crate) agent: AgentOptions,
 }

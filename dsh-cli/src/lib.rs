@@ -21,6 +21,7 @@ mod home;
 mod inspect;
 mod profile;
 mod run;
+mod serve;
 mod sessions;
 mod slash;
 mod terminal;
@@ -67,16 +68,16 @@ impl Program {
         if arguments.misplaced() {
             return Exit::usage("put options such as `--model` after the command").report();
         }
-        let done = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()
-            .map_err(Exit::from)
-            .and_then(|executor| {
-                let done = executor.block_on(self.dispatch(arguments));
-                // A thread may still wait for a line of input.
-                executor.shutdown_background();
-                done
-            });
+        let mut builder = match arguments.command {
+            Some(Command::Serve(_)) => tokio::runtime::Builder::new_multi_thread(),
+            _ => tokio::runtime::Builder::new_current_thread(),
+        };
+        let done = builder.enable_all().build().map_err(Exit::from).and_then(|executor| {
+            let done = executor.block_on(self.dispatch(arguments));
+            // A thread may still wait for a line of input.
+            executor.shutdown_background();
+            done
+        });
         done.map_or_else(Exit::report, |()| ExitCode::SUCCESS)
     }
 
@@ -86,6 +87,10 @@ impl Program {
         match command {
             None => chat::chat(&home, profile("interactive")?.for_agent(&agent), &agent).await,
             Some(Command::Run(it)) => run::run(profile("headless")?.for_agent(&it.agent), it).await,
+            Some(Command::Serve(it)) => {
+                serve::serve(profile("web")?.for_agent(&it.agent), it).await
+            }
+            Some(Command::Acp(it)) => serve::acp(profile("interactive")?.for_agent(&it), it).await,
             Some(Command::Sessions(it)) => sessions::sessions(profile("headless")?, it).await,
             Some(Command::Config(it)) => inspect::config(&profile("headless")?, it),
             Some(Command::Plugins { view }) => inspect::plugins(profile("headless")?, view).await,

@@ -52,9 +52,11 @@ fn catalogue(home: &Home) -> Result<Catalogue, Exit> {
     Ok(dsh_core::config::catalogue()
         .and(dsh_providers::config::catalogue())
         .and(dsh_tools::catalogue())
+        .and(dsh_server::catalogue())
         .plugin("slash_commands", crate::slash::slash_commands)
         .and(dsh_script::catalogue(&[]))
         .bundle("base", base)
+        .bundle("unserved", "[{ id: server, disabled: true }, { id: web_ui, disabled: true }]")
         .bundle("headless", include_str!("bundles/headless.yml"))
         .bundle("interactive", include_str!("bundles/interactive.yml")))
 }
@@ -138,8 +140,14 @@ impl Profile {
             None => bundles.extend(layers.profile.clone()),
         }
         if !bundles.iter().any(|name| ["headless", "interactive"].contains(&name.as_str())) {
-            bundles.push(front.into());
+            bundles.push(front.replace("web", "interactive"));
         }
+        let is_served = front == "web" || bundles.iter().any(|name| name == "web");
+        // Its rows are always there, so that a patch which names one suits every command.
+        bundles.splice(
+            1..1,
+            ["web"].into_iter().chain((!is_served).then_some("unserved")).map(String::from),
+        );
         let first = bundles.iter().enumerate().filter(|(at, name)| !bundles[..*at].contains(name));
         let mut source = first.fold(Source::empty(), |source, (_, name)| source.bundle(name));
 

@@ -100,7 +100,11 @@ impl Projection for Started {
     }
 }
 
-fn id_of(parent: &SessionHeader, name: &str) -> Result<SessionId> {
+/// The id of the session of the subagent that `parent` calls `name`, whether or not there is one.
+///
+/// # Errors
+/// If no subagent can have that name.
+pub fn session_of(parent: &SessionHeader, name: &str) -> Result<SessionId> {
     let family = stable_hash(&format!("{}/{}", parent.id, parent.created_at));
     Ok(format!("{family:016x}-{name}").parse()?)
 }
@@ -109,7 +113,7 @@ fn id_of(parent: &SessionHeader, name: &str) -> Result<SessionId> {
 pub fn sessions_of(log: &Log) -> Vec<SessionId> {
     let own = log.records_from(log.header().shared_len());
     let started = own.filter_map(|record| record.event.decode::<SubagentStarted>()?.ok());
-    started.filter_map(|it| id_of(log.header(), &it.name).ok()).collect()
+    started.filter_map(|it| session_of(log.header(), &it.name).ok()).collect()
 }
 
 /// A subagent of an agent in this process, open or not.
@@ -155,7 +159,7 @@ impl Subagent {
             }
         };
         session.flush().await?;
-        Ok(Self { id: id_of(parent.header(), &name)?, parent: parent.clone(), name })
+        Ok(Self { id: session_of(parent.header(), &name)?, parent: parent.clone(), name })
     }
 
     /// Those that `parent` has started, in that order. A fork has none of its source's.
@@ -165,7 +169,7 @@ impl Subagent {
             let own = all.iter().filter(|(seq, _)| *seq >= header.shared_len());
             own.filter_map(|(_, it)| {
                 Some(Self {
-                    id: id_of(header, &it.name).ok()?,
+                    id: session_of(header, &it.name).ok()?,
                     parent: parent.clone(),
                     name: it.name.clone(),
                 })

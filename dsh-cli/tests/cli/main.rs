@@ -7,6 +7,7 @@ mod config;
 mod reference;
 mod reloading;
 mod run;
+mod serving;
 mod sessions;
 mod standard;
 mod support;

@@ -326,6 +326,7 @@ async fn the_catalogue_of_plugins_and_config_is_current() {
         ("dsh-providers", dsh_providers::config::catalogue()),
         ("dsh-tools", dsh_tools::catalogue()),
         ("dsh-script", dsh_script::catalogue(&[])),
+        ("dsh-server", dsh_server::catalogue()),
     ];
     for (name, catalogue) in crates {
         page += &format!("\n## {name}\n");

@@ -17,7 +17,6 @@ use handler::Handler;
 use rmcp::ServiceExt;
 use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
 use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
-use subtle::ConstantTimeEq;
 
 /// Serves the tools of one agent to MCP clients. Clones share it.
 ///
@@ -91,13 +90,8 @@ impl McpService {
     pub fn router(&self, token: impl Into<Secret>) -> Router {
         let token = token.into();
         let check = move |request: Request, next: Next| {
-            let given =
-                request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
-            let given = given
-                .and_then(|value| value.split_once(' '))
-                .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-            let (given, token) = (given.unwrap_or_default().1.trim(), token.expose());
-            let known = !token.is_empty() && bool::from(given.as_bytes().ct_eq(token.as_bytes()));
+            let known = crate::token::bearer(request.headers())
+                .is_some_and(|it| crate::token::is(&token, it));
             async move {
                 match known {
                     true => next.run(request).await,

@@ -14,6 +14,11 @@ use timers::Timers;
 
 use crate::{invalid, register};
 
+/// Whether `agent` has a reminder that is yet to come, which it gets only while it is open.
+pub fn is_pending(agent: &LocalAgent) -> bool {
+    agent.session().project(|it: &Schedule| !it.open.is_empty())
+}
+
 const MIN_INTERVAL: u32 = 300;
 const MAX_OPEN: usize = 100;
 

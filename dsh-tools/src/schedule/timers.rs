@@ -34,7 +34,7 @@ impl Timers {
 
     pub(super) fn set(&self, agent: &LocalAgent) {
         if agent.parent().is_none()
-            && agent.session().project(|it: &Schedule| !it.open.is_empty())
+            && super::is_pending(agent)
             && let Ok(own) =
                 self.tasks.get_or_insert_with(agent, |ctx| (ctx.clone(), Mutex::default()))
         {

@@ -28,14 +28,20 @@ impl Log {
     /// If the file can't be written, or is that of a session that is open. Also if the log lacks the
     /// content of an attachment; get it from [`Session::export`](crate::Session::export).
     pub fn write_jsonl(&self, path: impl AsRef<Path>) -> Result<(), StoreError> {
+        replace(path.as_ref(), &self.to_jsonl()?).map_err(failed_at(path.as_ref()))
+    }
+
+    /// What [`write_jsonl`](Self::write_jsonl) writes.
+    ///
+    /// # Errors
+    /// If the log lacks the content of an attachment.
+    pub fn to_jsonl(&self) -> Result<Vec<u8>, StoreError> {
         self.check_contents()?;
-        let write = || {
-            let mut text = Vec::new();
-            write_header(&mut text, &self.standalone_header(), SessionState::Idle)?;
-            write_records(&mut text, self.records(), self.state())?;
-            replace(path.as_ref(), &text)
-        };
-        write().map_err(failed_at(path.as_ref()))
+        let mut text = Vec::new();
+        write_header(&mut text, &self.standalone_header(), SessionState::Idle)
+            .map_err(StoreError::other)?;
+        write_records(&mut text, self.records(), self.state()).map_err(StoreError::other)?;
+        Ok(text)
     }
 
     pub(crate) fn standalone_header(&self) -> SessionHeader {

@@ -1,0 +1,221 @@
+// Drives `dsh serve` in Chromium. With SCREENSHOTS set to a folder, it puts a picture of each page there.
+
+import assert from "node:assert/strict";
+import { once } from "node:events";
+import { existsSync, readFileSync, writeFileSync } from "node:fs";
+import { createInterface } from "node:readline";
+import { chromium } from "playwright-core";
+import { WIDER, dsh, home, modelOptions, project, release, requests, script } from "./support.mts";
+
+const provider = { name: "mock", protocol: "chat-completions", base_url: modelOptions[1], models: { demo: { price: [0.3, 1.2] } } };
+writeFileSync(`${project}/model.yml`, JSON.stringify([{ insert: [{ name: "provider", config: provider }] }]));
+
+async function serve(port: string): Promise<[ReturnType<typeof dsh>, URL]> {
+  const child = dsh("serve", "--port", port, "--model", "mock/demo", "--patch", "model.yml");
+  for await (const line of createInterface(child.stdout)) return [child, new URL(line)];
+  throw new Error("the server did not start");
+}
+
+let [server, url] = await serve("0");
+const browser = await chromium.launch({ executablePath: "/usr/bin/chromium" });
+const page = await browser.newPage({ viewport: { width: 1280, height: 860 } });
+const [errors, fetched]: string[][] = [[], []];
+page.on("pageerror", (error) => errors.push(error.message));
+page.on("console", (it) => /Content Security|Trusted/.test(it.text()) && errors.push(it.text()));
+page.on("request", (it) => fetched.push(it.url()));
+page.setDefaultTimeout(20_000);
+
+async function shot(name: string): Promise<void> {
+  if (!process.env.SCREENSHOTS) return;
+  await page.waitForTimeout(400);
+  await page.screenshot({ path: `${process.env.SCREENSHOTS}/${name}.png` });
+}
+process.on("uncaughtException", (error) => shot("failure").finally(() => (console.error(error, errors), process.exit(1))));
+
+const sees = (text: string | RegExp): Promise<void> => page.locator("main").getByText(text).last().waitFor();
+const button = (name: string) => page.getByRole("button", { name, exact: true });
+const tab = (name: string): Promise<void> => page.getByRole("link", { name, exact: true }).press("Enter");
+
+async function send(text: string): Promise<void> {
+  await page.getByRole("textbox", { name: "Prompt" }).fill(text);
+  await page.keyboard.press("Enter");
+}
+
+// A prompt, tools, a subagent and an approval.
+await page.goto(url.href);
+assert.equal(page.url(), `${url.origin}/`);
+await sees("What shall we work on?");
+await shot("new");
+writeFileSync(`${project}/price.py`, "def total(items, tax):\n    net = sum(item.price for item in items)\n    return net + tax\n");
+const plan = (last: string): [string, object] => ["todo_write", { todos: [{ content: "Find the fault", status: "completed" }, { content: "Mend it, and check the result", status: last }] }];
+script.push(
+  { think: "The total is probably adding the rate itself.", calls: [["read", { file_path: "price.py" }], ["subagent", { description: "Find the callers", prompt: "Who calls total()?" }]] },
+  { say: "Only the checkout does." },
+  { say: "`total` adds the tax **rate** where it should add the tax.", calls: [plan("in_progress"), ["edit", { file_path: "price.py", old_string: "net + tax", new_string: "round(net * (1 + tax), 2)" }]] },
+  { calls: [WIDER] },
+  { calls: [plan("completed")] },
+  { say: "It is mended. A basket of 100 at 25% now comes to 125:\n\n```python\nassert total([Item(100)], 0.25) == 125  # It was 100.25\n```" },
+);
+await send("Why are our invoice totals too low?");
+await button("Approve").waitFor();
+await sees("To do: 1 of 2 done");
+await page.locator(".diff .added").getByText("round(net").waitFor();
+await shot("approval");
+assert(!existsSync("proof"));
+await button("Approve").press("Enter");
+await page.locator(".reply .code").waitFor();
+await button("Send").waitFor();
+assert.equal(readFileSync("proof", "utf8"), "ran\n");
+await page.emulateMedia({ colorScheme: "dark" });
+await page.locator(".card", { hasText: "echo ran" }).locator("summary").click();
+await shot("chat-dark");
+await page.emulateMedia({ colorScheme: "light" });
+const first = page.url();
+await page.locator(".card", { hasText: "Find the callers" }).locator("summary").click();
+await button("Open agent-1").click();
+await sees("Who calls total()?");
+await page.getByRole("link", { name: "Back to its parent" }).click();
+await sees("It is mended.");
+
+// The recorder shows what the model got, and the runtime what runs.
+await tab("Recorder");
+await page.getByRole("button", { name: /^Step 3/ }).click();
+await sees(/Since the step before: 3 new, 0 dropped/);
+await sees(/round\(net/);
+await sees(/^\$0\.00\d\d$/);
+await shot("recorder");
+await tab("Runtime");
+await page.locator("summary", { hasText: /^server/ }).click();
+await sees("from sessions");
+await shot("runtime");
+await tab("Chat");
+
+// A reload in mid-stream, with steering.
+script.push({ say: "One two § three four." }, { say: "Steered." });
+await send("Count.");
+await sees("One two");
+await page.reload();
+await sees("One two");
+await button("Steer").waitFor();
+await send("And then say so.");
+await page.locator(".queue").getByText("And then say so.").waitFor();
+release();
+await sees("Steered.");
+assert.deepEqual((await page.locator(".reply").allTextContents()).slice(-2), ["One two three four.", "Steered."]);
+
+// A restart in mid-stream: the page reconnects, and the turn goes on.
+script.push({ say: "Before § lost" }, { say: "After the restart." });
+await send("Again.");
+await sees("Before");
+server.kill("SIGKILL");
+await page.getByText("Reconnecting").waitFor();
+[server] = await serve(url.port);
+await sees("After the restart.");
+await button("Send").waitFor();
+assert.deepEqual((await page.locator(".reply").allTextContents()).slice(-2), ["Steered.", "After the restart."]);
+
+// Stop, by keyboard.
+script.push({ say: "Slowly § never" });
+await send("Go on for ever.");
+await sees("Slowly");
+await button("Stop").waitFor();
+await page.keyboard.press("Escape");
+await sees("Stopped.");
+
+// A fork has the first turn, and none of the later ones.
+await tab("Recorder");
+await button("Fork from here").first().click();
+await page.waitForURL((it) => !it.href.startsWith(first));
+await sees("It is mended.");
+script.push({ say: "In the fork." });
+await send("Another way.");
+await sees("In the fork.");
+assert.match(JSON.stringify(requests.at(-1)), /invoice totals.*Another way/);
+assert.doesNotMatch(JSON.stringify(requests.at(-1)), /Count\./);
+
+// Markup in a title, a reply, a file's name, a tool's output and an approval stays text, and an image is uploaded.
+const markup = `<img src=x onerror=document.title=1><script>document.title=1<\u002fscript>`;
+await page.getByRole("link", { name: "New session" }).first().click();
+await sees("What shall we work on?");
+const pixel = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg==";
+await page.locator("input[type=file]").setInputFiles({ name: `${markup}.png`, mimeType: "image/png", buffer: Buffer.from(pixel, "base64") });
+await button("Remove this image").waitFor();
+const file = `${markup.replace("/", "")}.txt`;
+script.push(
+  { think: markup, calls: [["write", { file_path: file, content: markup }], ["bash", { ...WIDER[1], command: "ls; cat *.txt", justification: markup }]] },
+  { say: `${markup}\n\nSee ![a chart](${url.origin}/fetched.png), [this](javascript:document.title=1) and <a href="/fetched">that</a>.` },
+);
+await send(markup);
+await button("Approve").click();
+await sees("Image: a chart");
+assert(JSON.stringify(requests.at(-1)).includes(pixel));
+for (const name of ["Chat", "Recorder"]) {
+  await tab(name);
+  if (name == "Recorder") await page.getByRole("button", { name: /^Step 2/ }).click();
+  await sees(name == "Chat" ? "Image: a chart" : "Its reply");
+  await page.evaluate(() => document.querySelectorAll("details").forEach((it) => (it.open = true)));
+  await page.locator("main pre", { hasText: file }).first().waitFor();
+  assert.equal(await page.locator("body :is(script, img:not([src^='data:image/png']), [href^=javascript], [href='/fetched'], [onerror])").count(), 0);
+}
+assert.match(await page.title(), /^<img src=x/);
+await page.keyboard.press("Control+k");
+await page.keyboard.type("another WAY");
+await page.waitForFunction(() => document.querySelectorAll(".sessions a").length == 1);
+await page.getByRole("searchbox").fill("");
+page.once("dialog", (it) => it.accept());
+await button("Delete").click();
+await sees("What shall we work on?");
+
+// The panels go with their plugin, and come back.
+writeFileSync(`${home}/patch.yml`, "- { id: web_ui, disabled: true }");
+await page.getByRole("link", { name: "Chat" }).waitFor({ state: "detached" });
+writeFileSync(`${home}/patch.yml`, "[]");
+await sees("What shall we work on?");
+
+// On a phone nothing overflows.
+await page.setViewportSize({ width: 390, height: 800 });
+await page.goto(first);
+await sees("Stopped.");
+for (const name of ["Chat", "Recorder", "Runtime"]) {
+  await tab(name);
+  await sees({ Chat: "Stopped.", Recorder: "Turn 1", Runtime: "workflow_tool" }[name] ?? "");
+  assert.equal(await page.evaluate(() => document.documentElement.scrollWidth), 390);
+  await shot(`phone-${name}`);
+}
+await page.setViewportSize({ width: 1280, height: 860 });
+
+// A long session opens on its last events alone.
+for (const events of [1000, 100_000]) {
+  const lines = [JSON.stringify({ format: "dsh-session", version: 1, id: `long-${events}`, createdAt: 1, preset: "standard" })];
+  const add = (type: string, data: object): number => lines.push(JSON.stringify({ seq: lines.length - 1, time: lines.length, type, data }));
+  for (let turn = 1; turn <= events / 8; turn++) {
+    const message = (role: string, source: object): object => ({ id: `${role}${turn}`, role, source, content: [{ type: "text", text: `**Turn ${turn}** of the ${role}. ${"Word. ".repeat(30)}` }] });
+    add("turn/start", { turn, loop: "react", loopVersion: 1 });
+    add("step/start", { turn, step: 1, inputs: 1 });
+    add("user/message", message("user", { kind: "user" }));
+    add("request/header", { header: { settings: { model: "custom/demo" } }, reason: "change" });
+    add("assistant/message", { request: { step: lines.length - 1 }, message: message("assistant", { kind: "model", model: "custom/demo" }), finish: "stop", usage: {} });
+    add("step/end", { turn, step: 1 });
+    add("test/note", {});
+    add("turn/end", { turn, reason: { kind: "completed" } });
+  }
+  writeFileSync(`${project}/long.jsonl`, `${lines.join("\n")}\n`);
+  assert.deepEqual(await once(dsh("sessions", "import", "long.jsonl"), "exit"), [0, null]);
+  const times = [];
+  for (let run = 0; run < 7; run++) {
+    await page.goto("about:blank");
+    await page.goto(`${url.origin}/#/long-${events}`);
+    times.push(await (await page.waitForFunction((last) => [...document.querySelectorAll(".reply strong")].at(-1)?.textContent == last && performance.now(), `Turn ${events / 8}`)).jsonValue());
+  }
+  assert.equal(await page.locator(".reply").count(), 50);
+  console.log(JSON.stringify({ events, first_ms: Math.round(Number(times[0])), median_ms: Math.round(times.map(Number).sort((a, b) => a - b)[3]) }));
+}
+await button("Show earlier messages").click();
+await page.waitForFunction(() => document.querySelectorAll(".reply").length == 300);
+
+assert.deepEqual(errors, []);
+assert.deepEqual(fetched.filter((it) => !/^(data|about):/.test(it) && (!it.startsWith(url.origin) || /fetched|\/x$/.test(it))), []);
+server.kill("SIGTERM");
+assert.deepEqual(await once(server, "exit"), [0, null]);
+await browser.close();
+process.exit(0);
