@@ -49,7 +49,7 @@ function showHeader() {
   const it = session?.summary;
   document.title = it?.title ? `${it.title} · dsh` : "dsh";
   offline.hidden = session?.isOnline ?? true;
-  const facts = it && [it.preset, it.model, it.usage.cost !== undefined && `$${it.usage.cost.toFixed(4)}`].filter(Boolean).join(" · ");
+  const facts = it && [it.planMode && "Plan mode", it.preset, it.model, it.usage.cost !== undefined && `$${it.usage.cost.toFixed(4)}`].filter(Boolean).join(" · ");
   fill(heading, h("h1", {}, it?.title ?? "New session"), it && h("p", {}, it.parent && h("a", { href: `#/${it.parent}` }, "Back to its parent"), it.parent && " · ", facts));
 }
 

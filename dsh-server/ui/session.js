@@ -3,7 +3,7 @@
 import { Refusal, api, base, coalesced } from "./api.js";
 
 const WINDOW = 400;
-const CHANGES_STATE = /^(turn\/(start|end|park|resume)|step\/end|ask\/|todo\/|session\/title|inbox\/added)/;
+const CHANGES_STATE = /^(turn\/(start|end|park|resume)|step\/end|ask\/|todo\/|plan\/|session\/title|inbox\/added)/;
 
 /** @implements {SessionView} */
 export class Session {

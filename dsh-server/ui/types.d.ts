@@ -20,7 +20,7 @@ interface Ui {
   /** An image block, if the page has its bytes. */
   picture(block: Json): Child;
   /** A GET of the API or, with a body, a POST. It throws the server's error. */
-  api(path: string, body?: object, headers?: Record<string, string>): Promise<Json>;
+  api(path: string, body?: object, headers?: Record<string, string>, method?: string): Promise<Json>;
   /** Shows a session, in the first panel. */
   open(id: string): void;
   /** Makes a listener that shows its error. */

@@ -100,6 +100,7 @@ await button("Steer").waitFor();
 await send("And then say so.");
 await page.locator(".queue").getByText("And then say so.").waitFor();
 release();
+await sees("One two three four.");
 await sees("Steered.");
 assert.deepEqual((await page.locator(".reply").allTextContents()).slice(-2), ["One two three four.", "Steered."]);
 
@@ -114,13 +115,30 @@ await sees("After the restart.");
 await button("Send").waitFor();
 assert.deepEqual((await page.locator(".reply").allTextContents()).slice(-2), ["Steered.", "After the restart."]);
 
-// Stop, by keyboard.
+// A reader keeps their place when a long reply ends.
+script.push({ say: `${Array.from({ length: 80 }, (_, at) => `Part${at}.\n\n`).join("")}Nearly § done.` });
+await send("At length.");
+await page.locator(".reply p", { hasText: "Nearly" }).waitFor();
+await page.locator(".scroller").evaluate((it) => (it.scrollTop = -1200));
+const place = (): Promise<number> => page.evaluate(() => [...document.querySelectorAll(".reply p")].find((it) => it.textContent == "Part40.")?.getBoundingClientRect().y ?? NaN);
+const before = await place();
+release();
+await page.locator("[role=log] .reply p", { hasText: "Nearly done." }).waitFor();
+await button("Send").waitFor();
+const moved = Math.abs((await place()) - before);
+assert(moved < 40, `the text moved by ${moved} px`);
+
+// Stop, by keyboard. What was not sent stays on the page.
 script.push({ say: "Slowly § never" });
 await send("Go on for ever.");
 await sees("Slowly");
 await button("Stop").waitFor();
+await send("Too late.");
+await page.locator(".queue").getByText("Too late.").waitFor();
 await page.keyboard.press("Escape");
 await sees("Stopped.");
+await sees("Too late.");
+await sees("Not sent");
 
 // A fork has the first turn, and none of the later ones.
 await tab("Recorder");
@@ -165,6 +183,61 @@ await page.getByRole("searchbox").fill("");
 page.once("dialog", (it) => it.accept());
 await button("Delete").click();
 await sees("What shall we work on?");
+
+// A refused first send leaves no session, and the next has the new choices.
+await page.getByRole("combobox", { name: "Model" }).fill("nope/x");
+await send("Hello.");
+await page.getByText("No model provider is named").waitFor();
+await page.getByRole("combobox", { name: "Model" }).fill("");
+await send("/tmp is full");
+await page.getByText("put a space first").waitFor();
+await page.getByRole("combobox", { name: "Preset" }).selectOption("ptc");
+await send("/plan");
+await sees("Plan mode is on.");
+await page.locator(".heading").getByText("Plan mode · ptc").waitFor();
+assert.equal((await page.evaluate(async () => (await fetch("api/sessions")).json())).sessions.length, 3);
+
+// An image outlasts a change of panel, a command's turn outlasts a crash, and Enter in the reason rejects a plan.
+await page.locator("input[type=file]").setInputFiles({ name: "a.png", mimeType: "image/png", buffer: Buffer.from(pixel, "base64") });
+await button("Remove this image").waitFor();
+await tab("Recorder");
+await page.locator(".timeline").waitFor();
+await tab("Chat");
+await button("Remove this image").click();
+await page.getByRole("link", { name: "New session" }).first().click();
+await sees("What shall we work on?");
+script.push({ say: "Looking § lost" }, { calls: [["exit_plan_mode", { plan: "# Boil water" }]] });
+await send("/plan Make tea.");
+await sees("Looking");
+server.kill("SIGKILL");
+await once(server, "exit");
+[server] = await serve(url.port);
+await page.locator(".ask").getByRole("heading", { name: "Boil water" }).waitFor();
+await page.getByRole("textbox", { name: "Reason" }).fill("Coffee, please.");
+await page.keyboard.press("Enter");
+await sees(/Heard: .*Coffee, please/);
+assert.equal(await page.evaluate(() => document.activeElement?.ariaLabel), "Prompt");
+
+// After a failure, a fork goes on with another model.
+await send("/plan off");
+await sees("Plan mode is off.");
+script.push({ refuse: "This model is retired." });
+await send("Anything.");
+await page.getByRole("combobox", { name: "Model" }).fill("mock/other");
+await shot("failed");
+const stranded = page.url();
+await button("Fork with this model").click();
+await page.waitForURL((it) => it.href != stranded);
+await page.locator(".sessions a[aria-current]").and(page.locator(`[href='${new URL(page.url()).hash}']`)).waitFor();
+script.push({ calls: [WIDER] });
+await send("Go on.");
+await button("Approve").waitFor();
+assert.match(JSON.stringify(requests.at(-1)), /"model":"other"/);
+await page.setViewportSize({ width: 375, height: 667 });
+await shot("phone-approval");
+assert(((await page.locator("header").boundingBox())?.height ?? NaN) < 100);
+await page.setViewportSize({ width: 1280, height: 860 });
+await page.getByRole("link", { name: "New session" }).first().click();
 
 // The panels go with their plugin, and come back.
 writeFileSync(`${home}/patch.yml`, "- { id: web_ui, disabled: true }");

@@ -81,6 +81,11 @@ await connected(async (agent) => {
   await agent.notify(session.cancel, { sessionId });
   assert.equal(await hanging, "cancelled");
 
+  script.push({ calls: [["exit_plan_mode", { plan: "# Boil water" }]] });
+  choose = async () => ({ outcome: "selected", optionId: "0" });
+  await prompt(agent, "/plan Make tea.");
+  assert.match(JSON.stringify(asked.at(-1)?.toolCall.content), /# Boil water/);
+
   await prompt(agent, "/title Tea time");
   assert.equal(said("agent_message_chunk"), "Tea time");
 

@@ -10,6 +10,7 @@ import { json } from "node:stream/consumers";
 import { setTimeout as sleep } from "node:timers/promises";
 
 export interface Reply {
+  refuse?: string;
   think?: string;
   say?: string;
   calls?: [name: string, input: object][];
@@ -29,7 +30,8 @@ const model = createServer(async (request, response) => {
   const body = (await json(request)) as (typeof requests)[number];
   const [size, cached] = [body, requests.at(-1) ?? ""].map((it) => Math.round(JSON.stringify(it).length / 4));
   requests.push(body);
-  const { think, say, calls = [] } = script.shift() ?? { say: `Heard: ${JSON.stringify(body.messages.at(-1)?.content)}` };
+  const { refuse, think, say, calls = [] } = script.shift() ?? { say: `Heard: ${JSON.stringify(body.messages.at(-1)?.content)}` };
+  if (refuse) return void response.writeHead(400).end(JSON.stringify({ error: { message: refuse } }));
   const send = (delta: object, more = {}, finish_reason?: string): boolean => response.write(`data: ${JSON.stringify({ choices: [{ index: 0, delta, finish_reason }], ...more })}\n\n`);
   response.writeHead(200, { "content-type": "text/event-stream" });
   if (think) send({ reasoning_content: think });

@@ -205,8 +205,9 @@ impl Conversation {
                 .chain([json!({ "optionId": "reject", "name": "Reject", "kind": "reject_once" })]),
         );
         let mut call = updates::call(ask.to_approve().unwrap_or(&ask.call));
-        (call["toolCallId"], call["content"]) =
-            (json!(ask.call.id), json!([updates::text_content(&ask.text)]));
+        let plan = call["rawInput"]["plan"].as_str().filter(|_| call["kind"] == "switch_mode");
+        let content = plan.into_iter().chain([&*ask.text]).map(updates::text_content);
+        (call["content"], call["toolCallId"]) = (Value::from_iter(content), json!(ask.call.id));
         let request: RequestPermissionRequest =
             typed(json!({ "sessionId": self.agent.id(), "toolCall": call, "options": options }))?;
         let RequestPermissionOutcome::Selected(chosen) =

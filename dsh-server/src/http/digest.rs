@@ -8,6 +8,7 @@ use dsh_core::session::store::{SessionInfo, StoreError};
 use dsh_core::session::{
     LogEvent, Record, Removed, SessionHeader, SessionId, Sessions, Source, Usage,
 };
+use dsh_tools::plan::PlanModeSet;
 use dsh_tools::titles::TitleSet;
 use dsh_tools::todos::{Todo, TodosWritten};
 use parking_lot::Mutex;
@@ -23,6 +24,7 @@ pub(super) struct Digest {
     is_being_read: bool,
     pub(super) title: Option<String>,
     pub(super) model: Option<String>,
+    pub(super) plan_mode: bool,
     pub(super) todos: Vec<Todo>,
     pub(super) usage: Usage,
 }
@@ -47,6 +49,7 @@ impl Digest {
             event if let Some(Ok(TodosWritten { todos, .. })) = event.decode() => {
                 self.todos = todos
             }
+            event if let Some(Ok(PlanModeSet { on, .. })) = event.decode() => self.plan_mode = on,
             _ => {}
         }
     }

@@ -8,8 +8,11 @@ use dsh_core::agent::{Agents, Status, StatusChanged};
 use dsh_core::jobs::Jobs;
 use dsh_core::prelude::*;
 use dsh_core::session::store::{Filter, SessionInfo, StoreError};
-use dsh_core::session::{Log, LogEvent, SessionHeader, SessionId, SessionState, Sessions, Source};
+use dsh_core::session::{
+    CustomEvent, Log, LogEvent, SessionHeader, SessionId, SessionState, Sessions, Source,
+};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::digest::Digests;
 use super::feed::Streams;
@@ -18,6 +21,14 @@ use super::{ANY, Caller, Server};
 
 /// What the key of each prompt that comes over HTTP begins with.
 pub(super) const KEY_PREFIX: &str = "http:";
+
+/// `server/input`: the input before this came from a slash command over HTTP, so its turn goes on after a restart.
+#[derive(Serialize, Deserialize)]
+pub(super) struct ServedInput {}
+
+impl CustomEvent for ServedInput {
+    const TYPE: &'static str = "server/input";
+}
 
 #[cordis::service(name = "server")]
 pub(super) struct Hub {
@@ -50,10 +61,12 @@ async fn has_work(agent: &Agent) -> bool {
 fn was_served(log: &Log) -> bool {
     let own = Prompt::id_for(KEY_PREFIX);
     let latest = log.records().rev().find_map(|record| match &record.event {
-        LogEvent::InboxAdded(it) if it.message.source == Source::User => Some(&it.message.id),
-        _ => None,
+        LogEvent::InboxAdded(it) if it.message.source == Source::User => {
+            Some(it.message.id.as_str().starts_with(own.as_str()))
+        }
+        event => event.decode::<ServedInput>().map(|_| true),
     });
-    latest.is_some_and(|id| id.as_str().starts_with(own.as_str()))
+    latest == Some(true)
         && log
             .records_from(log.header().shared_len())
             .any(|it| !matches!(it.event, LogEvent::ToolResult(_)))

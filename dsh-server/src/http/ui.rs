@@ -110,6 +110,9 @@ async fn asset(Path(file): Path<String>) -> Result<impl IntoResponse, Problem> {
     let all = files!(
         "app.js",
         "api.js",
+        "asks.js",
+        "composer.js",
+        "transcript.js",
         "dom.js",
         "markdown.js",
         "session.js",

@@ -4,6 +4,7 @@ use axum::Json;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use dsh_core::agent::{AgentBuilder, Status};
+use dsh_core::model::Models;
 use dsh_core::prelude::*;
 use dsh_core::session::store::{Cursor, Filter, SessionInfo};
 use dsh_core::session::{LogEvent, SessionState, Source, Usage};
@@ -24,10 +25,11 @@ const MAX_LOOKED_AT: usize = 1000;
 #[serde(rename_all = "camelCase")]
 pub(super) struct Summary {
     id: String,
-    /// Just after the server has started, this and `model`, `todos` and `usage` may be from an earlier part of a long session.
+    /// Just after the server has started, this and `model`, `planMode`, `todos` and `usage` may be from an earlier part of a long session.
     title: Option<String>,
     preset: Option<String>,
     model: Option<String>,
+    plan_mode: bool,
     /// `idle`, `unfinished`, `waiting` or `paused`.
     #[schemars(with = "String")]
     state: SessionState,
@@ -58,6 +60,7 @@ async fn summarise(hub: &Hub, info: &SessionInfo) -> Summary {
         title: digest.title,
         preset: header.preset.clone(),
         model: digest.model.or_else(|| Some(header.model.as_ref()?.to_string())),
+        plan_mode: digest.plan_mode,
         state: info.state,
         running,
         len: info.len,
@@ -152,8 +155,13 @@ pub(super) struct New {
     model: Option<String>,
 }
 
+fn unknown_provider(agent: &LocalAgent) -> Option<String> {
+    let (ctx, model) = (agent.context(), agent.header().model.as_ref()?);
+    ctx.get::<Models>()?.describe(ctx, model).is_none().then(|| model.provider().into())
+}
+
 async fn make(
-    Visit { hub, caller, .. }: &Visit,
+    Visit { harness, hub, caller, .. }: &Visit,
     builder: AgentBuilder,
     model: Option<String>,
 ) -> Reply<Summary> {
@@ -169,7 +177,18 @@ async fn make(
         .into_iter()
         .fold(builder, AgentBuilder::owner)
         .params(&hub.config.params);
-    let agent = hub.keep(model.into_iter().fold(builder, AgentBuilder::model).create().await?);
+    let is_typed = model.as_ref().is_some_and(|it| !hub.config.models.contains(it));
+    let agent = model.into_iter().fold(builder, AgentBuilder::model).create().await?;
+    // Only now can it be checked, since a preset may have providers of its own.
+    if let Some(provider) = agent.local().filter(|_| is_typed).and_then(|it| unknown_provider(&it))
+    {
+        agent.dispose().await?;
+        harness.delete_session(agent.id()).await?;
+        return Err(Problem::invalid(format_args!(
+            "no model provider is named `{provider:.100}`; give a model as `provider/model`, or none"
+        )));
+    }
+    let agent = hub.keep(agent);
     Ok(Json(summarise(hub, &hub.find(agent.id().as_str(), caller).await?).await))
 }
 

@@ -4,14 +4,14 @@ use axum::Json;
 use dsh_core::commands::Commands;
 use dsh_core::prelude::*;
 use dsh_core::session::event::Ask;
-use dsh_core::session::{Block, LogEvent, MessageId, SessionState};
+use dsh_core::session::{Block, Log, LogEvent, MessageId, SessionState};
 use dsh_tools::subagents::{self, Task};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Reply;
 use super::routing::{Nothing, Own};
-use crate::http::hub::KEY_PREFIX;
+use crate::http::hub::{KEY_PREFIX, ServedInput};
 use crate::http::problem::Problem;
 use crate::picture;
 
@@ -138,19 +138,21 @@ pub(super) struct Asked {
 }
 
 pub(super) async fn asks(own: Own, _: Nothing) -> Reply<Vec<Asked>> {
-    let (header, is_open) = (&own.info.header, own.hub.agents.get(&own.info.header.id).is_some());
-    // Looking at a session doesn't load it.
-    if header.subagent.is_some() || own.info.state != SessionState::Waiting && !is_open {
-        return Ok(Json(Vec::new()));
-    }
-    let all =
-        open_asks(&own.hub.agent(header).await?).await?.into_iter().map(|(task, ask)| Asked {
-            id: ask.id.to_string(),
-            call: ask.to_approve().cloned(),
-            text: ask.text,
-            details: ask.details,
-            subagent: task.map(|it| it.subagent),
-        });
+    let header = &own.info.header;
+    // Looking at a session neither loads it nor keeps it loaded, unless it waits.
+    let agent = match own.hub.agents.get(&header.id).filter(|it| it.header() == &**header) {
+        _ if header.subagent.is_some() => return Ok(Json(Vec::new())),
+        _ if own.info.state == SessionState::Waiting => own.hub.agent(header).await?,
+        Some(open) => open,
+        None => return Ok(Json(Vec::new())),
+    };
+    let all = open_asks(&agent).await?.into_iter().map(|(task, ask)| Asked {
+        id: ask.id.to_string(),
+        call: ask.to_approve().cloned(),
+        text: ask.text,
+        details: ask.details,
+        subagent: task.map(|it| it.subagent),
+    });
     Ok(Json(all.collect()))
 }
 
@@ -212,6 +214,7 @@ pub(super) async fn command(own: Own, Command { line }: Command) -> Reply<Shown>
     let (commands, agent) = found.ok_or_else(|| {
         Problem::conflict("this agent has no commands; mount the plugin `commands`")
     })?;
+    let before = agent.session().read(Log::len);
     let text = match line.trim() {
         "/help" => Vec::from_iter(
             commands.list(&agent).iter().map(|(name, about)| format!("/{name}  {about}")),
@@ -219,5 +222,10 @@ pub(super) async fn command(own: Own, Command { line }: Command) -> Reply<Shown>
         .join("\n"),
         line => commands.run(&agent, line).await.map_err(Problem::invalid)?,
     };
+    let has_input =
+        |log: &Log| log.records_from(before).any(|it| matches!(it.event, LogEvent::InboxAdded(_)));
+    if agent.session().read(has_input) {
+        agent.record(&ServedInput {}).await?;
+    }
     Ok(Json(Shown { text }))
 }

@@ -218,7 +218,12 @@ async fn an_idle_agent_is_unloaded_and_comes_back_under_an_open_stream() {
     for text in ["nap {}", "Again"] {
         app.post(&format!("{session}/prompts"), json!({ "text": text })).await;
         seen.extend(events.until("turn/end").await.iter().filter_map(|it| it["seq"].as_u64()));
-        eventually(async || app.harness.agents().list().is_empty()).await;
+        // As an open page does.
+        let is_unloaded = async || {
+            app.get(&format!("{session}/asks")).await;
+            app.harness.agents().list().is_empty()
+        };
+        eventually(is_unloaded).await;
     }
     assert_eq!(seen, Vec::from_iter(0..app.get(&session).await["len"].as_u64().unwrap()));
 }
