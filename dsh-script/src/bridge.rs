@@ -5,12 +5,10 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use dsh_core::code::Message;
 use dsh_core::prelude::{Context, ToolOutput};
-use dsh_core::session::event::ToolDispatch;
-use dsh_core::session::{Block, Failure, LogEvent, OpenCall};
+use dsh_core::session::{Block, Failure, Log, ToolCall};
 use dsh_core::tool::{Call, InnerCalls};
 
 const MAX_SHOWN_IMAGES: usize = 20;
-const MAX_LISTED: usize = 20;
 
 /// In milliseconds since 1970.
 pub(crate) fn now(ctx: &Context) -> u64 {
@@ -94,47 +92,10 @@ impl Bridge {
             .extend(marked.next().map(|_| "\nOnly the first 20 images are shown.".into()));
         let mut output = self.calls.finish(output).await;
         if output.error.is_some() && self.queued > 0 {
-            let open =
-                self.call.agent().session().read(|log| log.open_call(self.call.id()).cloned());
-            output.content.extend(open.map(|it| account(&it, self.queued).into()));
+            let name = |it: &ToolCall| format!("{} {:.100}", it.name, it.arguments);
+            let account = |log: &Log| log.account_of(self.call.id(), self.queued, name);
+            output.content.extend(self.call.agent().session().read(account).map(Block::from));
         }
         output
     }
-}
-
-/// So that the model neither does a failed script's work again, nor takes it for done.
-fn account(open: &OpenCall, queued: usize) -> String {
-    let (mut calls, mut codes) = (Vec::new(), HashMap::new());
-    for record in &open.inner {
-        match &record.event {
-            LogEvent::InnerCall(it) => calls.push(&it.dispatch),
-            LogEvent::InnerResult(it) => {
-                codes.insert(&it.outcome.call, it.outcome.error.as_ref());
-            }
-            _ => {}
-        }
-    }
-    let (safe, others): (Vec<&ToolDispatch>, Vec<_>) = calls.iter().partition(|it| it.repeatable);
-    let mut lines = Vec::from_iter(others.iter().rev().take(MAX_LISTED).rev().map(
-        |ToolDispatch { call, .. }| {
-            let outcome = match codes.get(&call.id) {
-                Some(None) => "succeeded".into(),
-                Some(Some(code)) => format!("failed with {}", serde_json::json!(code)),
-                None => "has no result".into(),
-            };
-            format!("{} {:.100} {outcome}", call.name, call.arguments)
-        },
-    ));
-    let counts = [
-        (others.len().saturating_sub(MAX_LISTED), "ran before those"),
-        (safe.len(), "ran, and can be repeated safely"),
-        (queued.saturating_sub(calls.len()), "did not start"),
-    ];
-    lines.extend(
-        counts
-            .iter()
-            .filter(|(count, _)| *count > 0)
-            .map(|(count, what)| format!("{count} {what}")),
-    );
-    format!("\nIts calls:\n- {}", lines.join("\n- "))
 }

@@ -3,8 +3,19 @@
 import { focusPrompt } from "./composer.js";
 import { argumentsOf } from "./transcript.js";
 
+/** They keep what has been typed in them. @type {Map<string, HTMLElement>} */
+const cards = new Map();
+
+/** @type {typeof build} */
+export function askCard(ui, session, ask) {
+  const key = JSON.stringify([session.path, ask]);
+  const card = cards.get(key) ?? build(ui, session, ask);
+  cards.set(key, card);
+  return card;
+}
+
 /** Nothing of a call is left out, since all of it is what gets approved. @type {(ui: Ui, session: SessionView, ask: Json) => HTMLElement} */
-export function askCard({ h, api, guard, markdown }, session, { id, text, call, details, subagent }) {
+function build({ h, api, guard, markdown }, session, { id, text, call, details, subagent }) {
   const answer = guard(async (/** @type {object} */ decision) => {
     await api(`${session.path}/asks/${encodeURIComponent(id)}`, decision);
     focusPrompt();
@@ -16,12 +27,13 @@ export function askCard({ h, api, guard, markdown }, session, { id, text, call, 
   const visible = (/** @type {string} */ it) => it.replace(/[^\P{C}\n\t]/gu, (odd) => `\\u{${odd.codePointAt(0)?.toString(16)}}`);
   if (call) {
     const given = argumentsOf(call.arguments);
+    const [why, ...code] = visible(text).split("\n");
     const isPlan = call.name == "exit_plan_mode" && typeof given.plan == "string";
     const fields = Object.entries(given).filter(([name]) => !isPlan || name != "plan");
     free.addEventListener("keydown", (event) => event.key == "Enter" && !event.isComposing && free.value.trim() && reject.click());
     return h("section", { class: "ask", "aria-label": "Approval" },
       isPlan ? h("h2", {}, "Go ahead with this plan?") : h("h2", {}, "Allow ", h("code", {}, call.name), subagent && ` for ${subagent}`, "?"),
-      isPlan ? markdown(h("div"), visible(given.plan)) : h("p", {}, visible(text).split(/`([^`\n]+)`/).map((it, at) => (at % 2 ? h("code", {}, it) : it))),
+      isPlan ? markdown(h("div"), visible(given.plan)) : [h("p", {}, why), code.length > 0 && h("pre", {}, code.join("\n"))],
       h("dl", {}, fields.map(([name, value]) => [h("dt", {}, visible(name)), h("dd", {}, visible(typeof value == "string" ? value : JSON.stringify(value)))])),
       h("div", { class: "row" }, free, reject, h("button", { class: "primary", onclick: () => answer({ kind: "approve" }) }, "Approve")));
   }

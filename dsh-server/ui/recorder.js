@@ -29,6 +29,7 @@ function turnsOf(records) {
     if (type == "turn/start" || (!turns.length && /^(assistant|tool|history)/.test(type))) {
       turns.push({ label: type == "turn/start" ? `Turn ${data.turn}` : "Earlier", start: time, end: time, spans: [] });
     }
+    if (type == "compaction/start" && data.trigger == "manual") turns.push({ label: "Compaction", start: time, end: time, spans: [] });
     const turn = turns.at(-1);
     if (!turn) continue;
     if (turn.forkAt === undefined) turn.end = time;
@@ -37,7 +38,7 @@ function turnsOf(records) {
     /** @type {(key: string, more: Partial<Span>) => void} */
     const end = (key, more) => void Object.assign(open.get(key) ?? {}, { end: time, record }, more);
     if (type == "step/start") [step, since] = [`Step ${data.step}`, time];
-    else if (type == "turn/end") turn.forkAt = seq;
+    else if (type == "turn/end" || (type == "compaction/end" && turn.label == "Compaction")) turn.forkAt = seq;
     else if (type == "request/side") begin(`side ${seq}`, { kind: "model", label: `Side request: ${data.key}` });
     else if (type == "side/reply") end(`side ${data.request.side}`, { usage: data.usage });
     else if (type == "request/error" && "side" in data.request) end(`side ${data.request.side}`, { usage: data.usage, failed: true });

@@ -24,6 +24,9 @@ export class Session {
     const from = Math.max(0, session.summary.len - WINDOW);
     session.#next = from;
     for (const record of (await api(`${session.path}/records?from=${from}&limit=${WINDOW}`)).records) session.#take(record);
+    // A program's calls can fill the window, and don't show without it.
+    const has = (/** @type {string} */ type) => session.records.some((it) => it.type == type);
+    for (let page = 0; page < 3 && has("tool/inner-call") && !has("turn/start"); page++) await session.loadOlder();
     session.#connect();
     return session;
   }

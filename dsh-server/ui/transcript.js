@@ -64,9 +64,14 @@ export function transcript(ui, session, list, queue, live) {
     if (own.card.open) show();
     else own.card.addEventListener("toggle", show, { once: true });
     cards.delete(id);
+    for (const inner of cards.keys()) if (inner.startsWith(`${id}.`)) end(inner, [], { error: "not finished" });
   }
 
+  const compacting = h("p", { class: "notice" }, "Compacting…");
+
   return ({ type, data }) => {
+    if (type == "compaction/start") list.append(compacting);
+    else if (["compaction/end", "turn/start", "turn/end", "request/error"].includes(type)) compacting.remove();
     if (type == "user/message") queued.get(data.id)?.remove();
     if (type == "inbox/added" && data.message.source.kind == "user") {
       queued.set(data.message.id, queue.appendChild(bubble(data.message)));

@@ -239,6 +239,61 @@ assert(((await page.locator("header").boundingBox())?.height ?? NaN) < 100);
 await page.setViewportSize({ width: 1280, height: 860 });
 await page.getByRole("link", { name: "New session" }).first().click();
 
+// While a first prompt is on its way, what is typed follows it, and a change of panel loses nothing.
+const prompt = page.getByRole("textbox", { name: "Prompt" });
+const held = Promise.withResolvers<void>();
+await page.route("**/prompts", (it) => held.promise.then(() => it.continue()), { times: 1 });
+await sees("What shall we work on?");
+await page.getByRole("combobox", { name: "Preset" }).selectOption("ptc");
+const program = `await tools.write({ file_path: "b.txt", content: "b" }); await tools.bash(${JSON.stringify({ ...WIDER[1], justification: "For `ticks`." })});`;
+script.push({ calls: [["run_code", { code: program }]] });
+await send("Run a program.");
+await page.keyboard.type("Next");
+await tab("Runtime");
+await sees("workflow_tool");
+await tab("Chat");
+await button("Sending…").waitFor();
+assert.equal(await page.getByRole("combobox", { name: "Preset" }).inputValue(), "ptc");
+held.resolve();
+await page.locator(".ask > p", { hasText: "For `ticks`." }).waitFor();
+assert.equal(await prompt.inputValue(), "Next");
+await page.getByRole("textbox", { name: "Reason" }).fill("Hm");
+await tab("Recorder");
+await page.locator(".timeline").waitFor();
+await tab("Chat");
+assert.equal(await page.getByRole("textbox", { name: "Reason" }).inputValue(), "Hm");
+
+// A program that is stopped at an approval says what it had done.
+await button("Stop").click();
+await sees("Stopped.");
+assert.equal(await page.locator(".card.running").count(), 0);
+script.push({ say: "Word. ".repeat(60) });
+await send("Long. ".repeat(500));
+await page.locator("[role=log] .reply").waitFor();
+await button("Send").waitFor();
+assert.match(JSON.stringify(requests.at(-1)?.messages.find((it) => it.role == "tool")), /write succeeded.{1,5}bash did not run/);
+
+// A command outlasts a reload, and a compaction has its own place in the timeline.
+script.push({ say: "In § short." });
+await send("/compact");
+await sees("Compacting…");
+await page.reload();
+await sees("Compacting…");
+release();
+await sees("Earlier messages were compacted.");
+await tab("Recorder");
+await page.locator(".span.total", { hasText: "Compaction" }).waitFor();
+await page.getByRole("link", { name: "New session" }).first().click();
+
+// A program with many calls is shown after a reload.
+await page.getByRole("combobox", { name: "Preset" }).selectOption("ptc");
+script.push({ calls: [["run_code", { code: `for (let n = 0; n < 250; n++) await tools.read({ file_path: "b.txt" });` }]] }, { say: "All are read." });
+await send("Read it often.");
+await sees("All are read.");
+await page.reload();
+await sees("Read it often.");
+await page.getByRole("link", { name: "New session" }).first().click();
+
 // The panels go with their plugin, and come back.
 writeFileSync(`${home}/patch.yml`, "- { id: web_ui, disabled: true }");
 await page.getByRole("link", { name: "Chat" }).waitFor({ state: "detached" });

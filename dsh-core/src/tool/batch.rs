@@ -168,7 +168,9 @@ impl Batch<'_> {
         };
         let repeatable = tool.as_ref().is_some_and(|tool| tool.repeatable);
         let (again, runs) = (open.may_have_run(), self.may_run(&open, repeatable));
-        let abandoned = (again || !runs).then(|| ToolOutput::from_outcome(open.abandoned()));
+        let abandoned = (again || !runs).then(|| {
+            ToolOutput::from_outcome(self.turn.agent.session().read(|log| log.abandoned(&open)))
+        });
         if runs && !open.dispatched {
             let dispatch = ToolDispatch { call: open.call.clone(), repeatable };
             self.turn.agent.session().append(LogEvent::ToolCall(dispatch))?;

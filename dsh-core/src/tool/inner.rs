@@ -373,8 +373,10 @@ impl InnerCalls {
             }
         })?;
         let again = is_logged && open.may_have_run();
-        let (may_enter, unknown) =
-            (!is_logged || pipeline::may_enter(&open, repeatable), again.then(|| open.abandoned()));
+        let (may_enter, unknown) = (
+            !is_logged || pipeline::may_enter(&open, repeatable),
+            again.then(|| self.outer.agent().session().read(|log| log.abandoned(&open))),
+        );
         let call = Call::new(
             self.outer.turn(),
             Some(&self.outer),

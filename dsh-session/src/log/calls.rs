@@ -100,8 +100,7 @@ impl OpenCall {
         self.started || self.dispatched && self.ask(&AskKind::Approval).is_none()
     }
 
-    /// What the model is told if nothing more is run for this call.
-    pub fn abandoned(&self) -> ToolOutcome {
+    pub(super) fn abandoned(&self) -> ToolOutcome {
         let (code, text) = if self.may_have_run() {
             let text = "The turn was interrupted, and the outcome of this call is unknown. \
                         Check for its side effects before you try it again.";

@@ -1,5 +1,6 @@
 //! A log's records, and the state that is derived from them as they are appended.
 
+mod account;
 mod calls;
 mod inbox;
 mod rules;

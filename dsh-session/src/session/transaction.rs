@@ -9,9 +9,7 @@ use crate::event::{
     AssistantChunk, DeltaKind, EndReason, HeaderChange, HeaderReason, InboxAdded, Queue,
     SideRequest, ToolOutcome, TurnEnd,
 };
-use crate::{
-    Log, LogError, LogEvent, Message, OpenCall, Record, Request, RequestHeader, RequestId,
-};
+use crate::{Log, LogError, LogEvent, Message, Record, Request, RequestHeader, RequestId};
 
 /// Deltas are logged once this many bytes of them have gathered.
 const PACK_BYTES: usize = 16 * 1024;
@@ -170,7 +168,7 @@ impl Transaction<'_> {
     /// # Errors
     /// If the session is closed.
     pub fn abandon_calls(&mut self) -> Result<(), LogError> {
-        while let Some(outcome) = { self.open_calls().next().map(OpenCall::abandoned) } {
+        while let Some(outcome) = { self.open_calls().next().map(|open| self.abandoned(open)) } {
             self.commit_outcome(outcome)?;
         }
         Ok(())

@@ -214,18 +214,28 @@ pub(super) async fn command(own: Own, Command { line }: Command) -> Reply<Shown>
     let (commands, agent) = found.ok_or_else(|| {
         Problem::conflict("this agent has no commands; mount the plugin `commands`")
     })?;
+    // It goes on if its client leaves.
+    let (done, shown) = tokio::sync::oneshot::channel();
+    let run = async move { drop(done.send(run_command(&commands, &agent, &line).await)) };
+    own.hub.ctx.spawn(run).label("run a slash command");
+    Ok(Json(Shown { text: shown.await.map_err(Problem::unavailable)?? }))
+}
+
+async fn run_command(
+    commands: &Commands,
+    agent: &LocalAgent,
+    line: &str,
+) -> Result<String, Problem> {
+    if line.trim() == "/help" {
+        let all = commands.list(agent).into_iter();
+        return Ok(Vec::from_iter(all.map(|(name, about)| format!("/{name}  {about}"))).join("\n"));
+    }
     let before = agent.session().read(Log::len);
-    let text = match line.trim() {
-        "/help" => Vec::from_iter(
-            commands.list(&agent).iter().map(|(name, about)| format!("/{name}  {about}")),
-        )
-        .join("\n"),
-        line => commands.run(&agent, line).await.map_err(Problem::invalid)?,
-    };
+    let text = commands.run(agent, line).await.map_err(Problem::invalid)?;
     let has_input =
         |log: &Log| log.records_from(before).any(|it| matches!(it.event, LogEvent::InboxAdded(_)));
     if agent.session().read(has_input) {
         agent.record(&ServedInput {}).await?;
     }
-    Ok(Json(Shown { text }))
+    Ok(text)
 }
