@@ -151,3 +151,18 @@ async fn it_replays_and_survives_crashes() -> Result<()> {
 fn it_unloads_without_a_trace() {
     unloads([handbook()], harness().provide::<dyn Retriever>(Arc::new(Handbook)), &["Hi".into()]);
 }
+
+#[test]
+fn the_sqlite_index_leaves_nothing_behind() {
+    let folder = tempfile::tempdir().unwrap();
+    let prompt = |ctx: Context| async move {
+        let Some(agents) = ctx.get::<dsh_core::agent::Agents>() else { return Ok(()) };
+        if let Ok(agent) = agents.agent("scripted/model").create().await {
+            agent.run("Tea, please.").await.ok();
+        }
+        Ok(())
+    };
+    let check = check_plugins([sqlite_recall(folder.path().join("db"))])
+        .dependencies(Harness::builder().plugin(ScriptedModel::from_fn(parrot)));
+    check.action("prompt", prompt).on_tokio().patience(Duration::from_secs(20)).cases(24).run();
+}
