@@ -7,37 +7,15 @@ use dsh_core::HarnessBuilder;
 use dsh_core::agent::AgentBuilder;
 pub use dsh_core::prelude::*;
 pub use dsh_core::session::LogEvent;
-use dsh_core::session::{Request, Role, Source};
-use dsh_core::testing::{ScriptedModel, ScriptedReply, say};
+use dsh_core::testing::ScriptedModel;
 pub use dsh_script::{CodeMode, CreatorTools, ScriptPlugin};
 pub use serde_json::Value;
 
-pub const MODEL: &str = "scripted/model";
+#[path = "../../../dsh-tools/tests/tools/standard/parrot.rs"]
+mod parrot;
+pub use parrot::parrot;
 
-/// Each line `TOOL {…}` of a prompt is a call, and `say TEXT` is the answer. `hang` never ends, and results are echoed.
-pub fn parrot(request: &Request) -> ScriptedReply {
-    let mut input =
-        Vec::from_iter(request.history().iter().rev().take_while(|it| it.role != Role::Assistant));
-    input.reverse();
-    let Some(prompt) = input.iter().rfind(|it| it.source == Source::User).map(|it| it.text())
-    else {
-        let results = Vec::from_iter(input.iter().filter_map(|it| Some(it.tool_result()?.text())));
-        return say(if results.is_empty() { "Noted.".into() } else { results.join("\n") });
-    };
-    let calls = Vec::from_iter(
-        prompt
-            .lines()
-            .filter_map(|line| line.split_once(' ').filter(|(_, it)| it.starts_with('{'))),
-    );
-    match prompt.strip_prefix("say ") {
-        Some(text) => say(text),
-        None if prompt == "hang" => ScriptedReply::default().hang(),
-        None if calls.is_empty() => say(format!("Heard: {prompt}")),
-        None => calls
-            .into_iter()
-            .fold(ScriptedReply::default(), |reply, (tool, arguments)| reply.call(tool, arguments)),
-    }
-}
+pub const MODEL: &str = "scripted/model";
 
 pub fn line(tool: &str, arguments: Value) -> String {
     format!("{tool} {arguments}")

@@ -5,6 +5,7 @@ mod context;
 mod goals;
 mod hooks;
 mod instructions;
+mod parrot;
 mod plan;
 mod recall;
 mod schedule;
@@ -19,34 +20,11 @@ use dsh_core::HarnessBuilder;
 use dsh_core::cordis::testing::check_plugins;
 use dsh_core::cordis::{BoxFuture, BoxPlugin, Runtime, TokioRuntime};
 use dsh_core::session::event::{Ask, HistoryEdit, Replacement};
-use dsh_core::session::{LogEvent, Request, Role, Source};
+use dsh_core::session::{LogEvent, Role, Source};
 use dsh_core::testing::{Replay, Scenario, ScriptedModel, ScriptedReply, say};
 
+use self::parrot::parrot;
 use crate::support::*;
-
-/// Each line `TOOL {…}` of a prompt is a call. `hang` never ends, and all else is echoed, as results are.
-fn parrot(request: &Request) -> ScriptedReply {
-    let mut input =
-        Vec::from_iter(request.history().iter().rev().take_while(|it| it.role != Role::Assistant));
-    input.reverse();
-    let Some(prompt) = input.iter().rfind(|it| it.source == Source::User).map(|it| it.text())
-    else {
-        let results = Vec::from_iter(input.iter().filter_map(|it| Some(it.tool_result()?.text())));
-        return say(if results.is_empty() { "Noted.".into() } else { results.join("\n") });
-    };
-    let calls = Vec::from_iter(
-        prompt
-            .lines()
-            .filter_map(|line| line.split_once(' ').filter(|(_, it)| it.starts_with('{'))),
-    );
-    match &*prompt {
-        "hang" => ScriptedReply::default().hang(),
-        _ if calls.is_empty() => say(format!("Heard: {prompt}")),
-        _ => calls
-            .into_iter()
-            .fold(ScriptedReply::default(), |reply, (tool, arguments)| reply.call(tool, arguments)),
-    }
-}
 
 fn line(tool: &str, arguments: Value) -> String {
     format!("{tool} {arguments}")
